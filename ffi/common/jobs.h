@@ -1,0 +1,67 @@
+// One struct per operation, holding its checked operands.
+#pragma once
+
+#include <cstdint>
+
+#include "ffi/common/types.h"
+
+namespace embag {
+
+// out[bag] = the sum or maximum of weights[i] * table[ids[i]] over the bag, over divisors[bag].
+struct PoolJob {
+  Bags bags;
+  Matrix table;
+  Matrix out;
+  Float sum_type = Float::kF32;    // kF32 or kF64; also the type of weights and divisors
+  const void* weights = nullptr;   // one per id, or null for ones
+  const void* divisors = nullptr;  // one per bag, or null; a zero divisor gives zeros
+  bool poison = false;             // whether a bad id turns its bag into NaN
+
+  // Written by max if not null: for each element of out, the rank in its bag of the id that
+  // supplied it, or -1 for an empty bag.
+  int32_t* winners = nullptr;
+
+  // The table's gradient is a sum over the transposed bags, which needs three more things.
+  const uint32_t* out_rows = nullptr;  // the row of out that each bag writes
+  // For max: id i adds only the elements where gate[ids[i]] equals ranks[i].
+  const int32_t* gate = nullptr;
+  const int32_t* ranks = nullptr;
+};
+
+// out[row] = the sum of weights[i] * cotangent[bag] / divisors[bag] over the ids that name row.
+// With winners, each element of the cotangent goes to the id that won it instead.
+struct GradientJob {
+  Bags bags;
+  Matrix cotangent;
+  Matrix out;
+  Float sum_type = Float::kF32;
+  const void* weights = nullptr;
+  const void* divisors = nullptr;
+  const int32_t* winners = nullptr;
+};
+
+// out[i] = <table[ids[i]], cotangent[bag]> / divisors[bag], or zero if the id does not count.
+struct RowDotJob {
+  Bags bags;
+  Matrix table;
+  Matrix cotangent;  // of out's type
+  Matrix out;        // one column of kF32 or kF64
+  const void* divisors = nullptr;
+};
+
+// out[i] = the p-norm of table[ids[i]], or zero if the id does not count.
+struct NormJob {
+  Bags bags;
+  Matrix table;
+  Matrix out;  // one column of kF32 or kF64
+  double p = 2;
+};
+
+// Counts of the ids that count: for each bag, how many it holds; or for each id, how many in all
+// the bags name its row.
+struct CountJob {
+  Bags bags;
+  int32_t* out = nullptr;
+};
+
+}  // namespace embag

@@ -1,0 +1,191 @@
+#include "ffi/common/operands.h"
+
+#include <stdexcept>
+#include <string>
+
+namespace embag {
+namespace {
+
+using xla::ffi::DataType;
+
+void Require(bool holds, const char* operand, const char* demand) {
+  if (!holds) throw std::invalid_argument(std::string(operand) + " must " + demand);
+}
+
+int64_t Size(Buffer buffer) { return static_cast<int64_t>(buffer.element_count()); }
+
+Float FloatType(Buffer buffer, const char* name) {
+  switch (buffer.element_type()) {
+    case DataType::F16:
+      return Float::kF16;
+    case DataType::BF16:
+      return Float::kBF16;
+    case DataType::F32:
+      return Float::kF32;
+    default:
+      Require(buffer.element_type() == DataType::F64, name,
+              "be float16, bfloat16, float32 or float64");
+      return Float::kF64;
+  }
+}
+
+Matrix AsMatrix(Buffer buffer, const char* name) {
+  const auto shape = buffer.dimensions();
+  Require(shape.size() == 2, name, "have two axes");
+  return {buffer.untyped_data(), FloatType(buffer, name), shape[0], shape[1]};
+}
+
+// A matrix with a row per bag.
+Matrix AsPooled(Buffer buffer, const char* name, const Bags& bags, const Matrix& table) {
+  const Matrix matrix = AsMatrix(buffer, name);
+  Require(matrix.rows == bags.num_bags && matrix.width == table.width, name,
+          "have a row per bag, as wide as the table");
+  return matrix;
+}
+
+// A result with an element per id, in a type that sums of the table's elements can run in.
+Matrix AsPerId(Buffer out, const Bags& bags, const Matrix& table) {
+  const Float type = FloatType(out, "the result");
+  Require(Size(out) == bags.num_ids, "the result", "have an element per id");
+  Require(SizeOf(type) >= 4 && SizeOf(type) >= SizeOf(table.type), "the result",
+          "be at least as wide as float32 and the table's type");
+  return {out.untyped_data(), type, bags.num_ids, 1};
+}
+
+int32_t* AsInt32(Buffer buffer, const char* name, int64_t size) {
+  Require(buffer.element_type() == DataType::S32, name, "be int32");
+  Require(Size(buffer) == size, name, "have the size that the other operands imply");
+  return static_cast<int32_t*>(buffer.untyped_data());
+}
+
+const void* AsFactors(Buffer buffer, const char* name, int64_t size, Float sum_type) {
+  if (Size(buffer) == 0) return nullptr;
+  Require(FloatType(buffer, name) == sum_type, name, "have the type that the sums run in");
+  Require(Size(buffer) == size, name, "have the size that the ids and offsets imply");
+  return buffer.untyped_data();
+}
+
+template <typename... Buffers>
+Float SumType(Buffers... buffers) {
+  return ((buffers.element_type() == DataType::F64) || ...) ? Float::kF64 : Float::kF32;
+}
+
+Bags AsBags(const BagOperands& operands, int64_t num_rows) {
+  const auto shape = operands.ids.dimensions();
+  Bags bags;
+  bags.ids = operands.ids.untyped_data();
+  bags.wide_ids = operands.ids.element_type() == DataType::S64;
+  Require(bags.wide_ids || operands.ids.element_type() == DataType::S32, "ids",
+          "be int32 or int64");
+  bags.num_ids = Size(operands.ids);
+  if (Size(operands.offsets) == 0) {
+    Require(shape.size() == 2, "ids", "have two axes when there are no offsets");
+    bags.num_bags = shape[0];
+    bags.bag_size = shape[1];
+  } else {
+    Require(shape.size() == 1, "ids", "have one axis when there are offsets");
+    bags.num_bags = Size(operands.offsets) - 1;
+    bags.offsets = AsInt32(operands.offsets, "offsets", bags.num_bags + 1);
+  }
+  Require(bags.num_ids <= kMaxIds && bags.num_bags <= kMaxIds, "a call",
+          "have at most 2^31 - 2 ids and as many bags");
+  Require(0 <= num_rows && num_rows <= kMaxRows, "the table", "have at most 2^32 - 1 rows");
+  bags.num_rows = num_rows;
+  bags.has_padding = operands.has_padding;
+  if (operands.has_padding) bags.padding = operands.padding;
+  return bags;
+}
+
+PoolJob MakePoolJob(const BagOperands& bags, Buffer table, Buffer weights, Buffer out,
+                    Float sum_type, bool poison) {
+  PoolJob job;
+  job.table = AsMatrix(table, "the table");
+  job.bags = AsBags(bags, job.table.rows);
+  job.out = AsPooled(out, "the result", job.bags, job.table);
+  job.sum_type = sum_type;
+  job.weights = AsFactors(weights, "weights", job.bags.num_ids, sum_type);
+  job.poison = poison;
+  return job;
+}
+
+GradientJob MakeGradientJob(const BagOperands& bags, Buffer cotangent, Buffer out, Float sum_type) {
+  GradientJob job;
+  job.out = AsMatrix(out, "the result");
+  job.bags = AsBags(bags, job.out.rows);
+  job.cotangent = AsPooled(cotangent, "the cotangent", job.bags, job.out);
+  job.sum_type = sum_type;
+  return job;
+}
+
+}  // namespace
+
+PoolJob MakeSumJob(const BagOperands& bags, Buffer table, Buffer weights, Buffer divisors,
+                   Buffer out, bool poison) {
+  const Float sum_type = SumType(table, weights, divisors, out);
+  PoolJob job = MakePoolJob(bags, table, weights, out, sum_type, poison);
+  job.divisors = AsFactors(divisors, "divisors", job.bags.num_bags, sum_type);
+  return job;
+}
+
+PoolJob MakeMaxJob(const BagOperands& bags, Buffer table, Buffer weights, Buffer out,
+                   Buffer winners, bool poison) {
+  PoolJob job = MakePoolJob(bags, table, weights, out, SumType(table, weights, out), poison);
+  if (Size(winners) > 0) job.winners = AsInt32(winners, "winners", Size(out));
+  return job;
+}
+
+GradientJob MakeSumGradientJob(const BagOperands& bags, Buffer cotangent, Buffer weights,
+                               Buffer divisors, Buffer out) {
+  const Float sum_type = SumType(cotangent, weights, divisors, out);
+  GradientJob job = MakeGradientJob(bags, cotangent, out, sum_type);
+  job.weights = AsFactors(weights, "weights", job.bags.num_ids, sum_type);
+  job.divisors = AsFactors(divisors, "divisors", job.bags.num_bags, sum_type);
+  return job;
+}
+
+GradientJob MakeMaxGradientJob(const BagOperands& bags, Buffer cotangent, Buffer winners,
+                               Buffer out) {
+  GradientJob job = MakeGradientJob(bags, cotangent, out, SumType(cotangent, out));
+  job.winners = AsInt32(winners, "winners", Size(cotangent));
+  return job;
+}
+
+RowDotJob MakeRowDotJob(const BagOperands& bags, Buffer table, Buffer cotangent, Buffer divisors,
+                        Buffer out) {
+  RowDotJob job;
+  job.table = AsMatrix(table, "the table");
+  job.bags = AsBags(bags, job.table.rows);
+  job.cotangent = AsPooled(cotangent, "the cotangent", job.bags, job.table);
+  job.out = AsPerId(out, job.bags, job.table);
+  Require(job.cotangent.type == job.out.type, "the cotangent", "have the result's type");
+  job.divisors = AsFactors(divisors, "divisors", job.bags.num_bags, job.out.type);
+  return job;
+}
+
+NormJob MakeNormJob(const BagOperands& bags, Buffer table, Buffer out, double p) {
+  Require(p > 0, "the norm's order", "be positive");
+  NormJob job;
+  job.table = AsMatrix(table, "the table");
+  job.bags = AsBags(bags, job.table.rows);
+  job.out = AsPerId(out, job.bags, job.table);
+  job.p = p;
+  return job;
+}
+
+CountJob MakeIdCountJob(const BagOperands& operands, Buffer height, Buffer out) {
+  const Bags bags = AsBags(operands, AsMatrix(height, "the height").width);
+  return {bags, AsInt32(out, "the result", bags.num_ids)};
+}
+
+CountJob MakeBagSizeJob(const BagOperands& operands, Buffer height, Buffer out) {
+  const Bags bags = AsBags(operands, AsMatrix(height, "the height").width);
+  return {bags, AsInt32(out, "the result", bags.num_bags)};
+}
+
+void* Scratch(Buffer scratch, int64_t bytes) {
+  Require(static_cast<int64_t>(scratch.size_bytes()) >= bytes, "the scratch buffer",
+          "be large enough for the ids");
+  return scratch.untyped_data();
+}
+
+}  // namespace embag

@@ -1,0 +1,40 @@
+// Turns XLA buffers into jobs. Every function checks types and shapes, never values, and throws
+// std::invalid_argument naming the operand. An optional operand is absent when it is empty.
+#pragma once
+
+#include <cstdint>
+
+#include "ffi/common/jobs.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace embag {
+
+using Buffer = xla::ffi::AnyBuffer;
+
+// The operands and attributes that every handler starts with. The ids are [ids] with
+// [bags + 1] offsets, or [bags, ids a bag] with none.
+struct BagOperands {
+  Buffer ids;
+  Buffer offsets;
+  bool has_padding;
+  int64_t padding;
+};
+
+PoolJob MakeSumJob(const BagOperands& bags, Buffer table, Buffer weights, Buffer divisors,
+                   Buffer out, bool poison);
+PoolJob MakeMaxJob(const BagOperands& bags, Buffer table, Buffer weights, Buffer out,
+                   Buffer winners, bool poison);
+GradientJob MakeSumGradientJob(const BagOperands& bags, Buffer cotangent, Buffer weights,
+                               Buffer divisors, Buffer out);
+GradientJob MakeMaxGradientJob(const BagOperands& bags, Buffer cotangent, Buffer winners,
+                               Buffer out);
+RowDotJob MakeRowDotJob(const BagOperands& bags, Buffer table, Buffer cotangent, Buffer divisors,
+                        Buffer out);
+NormJob MakeNormJob(const BagOperands& bags, Buffer table, Buffer out, double p);
+// These two need no table, and take its height as the shape [0, rows].
+CountJob MakeIdCountJob(const BagOperands& bags, Buffer height, Buffer out);
+CountJob MakeBagSizeJob(const BagOperands& bags, Buffer height, Buffer out);
+
+void* Scratch(Buffer scratch, int64_t bytes);
+
+}  // namespace embag

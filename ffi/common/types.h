@@ -1,0 +1,69 @@
+// Element types, and the plain views of operands that every back end works on.
+#pragma once
+
+#include <cstdint>
+
+// Code that is compiled once per instruction set may only share functions that leave no
+// out-of-line copy: the linker could otherwise pick an AVX-512 copy for every caller.
+#define EMBAG_INLINE inline __attribute__((always_inline))
+
+namespace embag {
+
+// Positions and bag numbers are 32-bit, and a sort key holds a row in 32 bits.
+inline constexpr int64_t kMaxIds = INT32_MAX - 1;
+inline constexpr int64_t kMaxRows = UINT32_MAX;
+
+struct Half {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+
+enum class Float : uint8_t { kF16, kBF16, kF32, kF64 };
+
+EMBAG_INLINE constexpr int64_t SizeOf(Float type) {
+  return type == Float::kF64 ? 8 : type == Float::kF32 ? 4 : 2;
+}
+
+// A row-major matrix. A vector is one column, and an absent operand has no data.
+struct Matrix {
+  void* data = nullptr;
+  Float type = Float::kF32;
+  int64_t rows = 0;
+  int64_t width = 0;
+
+  EMBAG_INLINE int64_t RowBytes() const { return width * SizeOf(type); }
+  EMBAG_INLINE int64_t Bytes() const { return rows * RowBytes(); }
+  EMBAG_INLINE char* Row(int64_t row) const { return static_cast<char*>(data) + row * RowBytes(); }
+};
+
+// Which ids belong to which bag, and which of them count.
+struct Bags {
+  const void* ids = nullptr;
+  bool wide_ids = false;  // int64 rather than int32
+  int64_t num_ids = 0;
+  int64_t num_bags = 0;
+  const int32_t* offsets = nullptr;  // num_bags + 1 entries; null when all bags hold bag_size ids
+  int64_t bag_size = 0;
+  int64_t num_rows = 0;
+  bool has_padding = false;
+  int64_t padding = -1;  // may lie outside the table; -1 when has_padding is false
+
+  EMBAG_INLINE int64_t Begin(int64_t bag) const { return offsets ? offsets[bag] : bag * bag_size; }
+  // The closing offset. No id at or past it may be read.
+  EMBAG_INLINE int64_t End() const { return Begin(num_bags); }
+  EMBAG_INLINE int64_t Id(int64_t position) const {
+    return wide_ids ? static_cast<const int64_t*>(ids)[position]
+                    : static_cast<const int32_t*>(ids)[position];
+  }
+  EMBAG_INLINE bool InRange(int64_t id) const {
+    return static_cast<uint64_t>(id) < static_cast<uint64_t>(num_rows);
+  }
+  EMBAG_INLINE bool Counts(int64_t id) const { return InRange(id) && id != padding; }
+  EMBAG_INLINE bool IsBad(int64_t id) const {
+    return !InRange(id) && !(has_padding && id == padding);
+  }
+};
+
+}  // namespace embag

@@ -1,0 +1,37 @@
+# embag_cpu knows nothing of XLA or Python; the module below adds both.
+add_library(embag_cpu STATIC
+  isa.cc memory.cc parallel.cc
+  ops/counts.cc ops/gradient.cc ops/per_id.cc ops/pool.cc ops/transpose.cc)
+find_package(Threads REQUIRED)
+target_link_libraries(embag_cpu PUBLIC embag_options Threads::Threads)
+
+# Compiles the kernels once more, in a namespace of their own, with the given flags.
+function(embag_add_isa isa)
+  add_library(embag_${isa} OBJECT kernels/max.cc kernels/per_id.cc kernels/store.cc kernels/sum.cc)
+  target_link_libraries(embag_${isa} PRIVATE embag_options)
+  target_compile_definitions(embag_${isa} PRIVATE
+    EMBAG_ISA=${isa} EMBAG_ISA_HEADER="ffi/cpu/simd/${isa}.h")
+  # The loops are unrolled and vectorised by hand, so -O3 would only lengthen the build.
+  target_compile_options(embag_${isa} PRIVATE $<$<CONFIG:Release>:-O2> ${ARGN})
+  target_sources(embag_cpu PRIVATE $<TARGET_OBJECTS:embag_${isa}>)
+  string(TOUPPER ${isa} upper)
+  target_compile_definitions(embag_cpu PRIVATE EMBAG_HAS_${upper})
+endfunction()
+
+# The compiler is asked, not CMAKE_SYSTEM_PROCESSOR, which names the host in a macOS cross build.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" EMBAG_X86_64)
+check_cxx_symbol_exists(__aarch64__ "" EMBAG_AARCH64)
+
+embag_add_isa(generic)
+if(EMBAG_X86_64)
+  embag_add_isa(avx2 -mavx2 -mfma -mf16c)
+  embag_add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+elseif(EMBAG_AARCH64)
+  embag_add_isa(neon)
+endif()
+
+nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS ../common/operands.cc handlers.cc module.cc)
+target_include_directories(_cpu SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+target_link_libraries(_cpu PRIVATE embag_cpu)
+install(TARGETS _cpu LIBRARY DESTINATION jax_embag)

@@ -1,0 +1,19 @@
+// Chooses among the instruction sets that the kernels were compiled for.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ffi/cpu/kernels/kernels.h"
+
+namespace embag {
+
+// Those that this processor can run, slowest first. The last is in use until SelectIsa is called.
+std::vector<std::string> AvailableIsas();
+std::string ActiveIsa();
+const Kernels& ActiveKernels();
+
+// Throws std::invalid_argument unless the name is available.
+void SelectIsa(const std::string& name);
+
+}  // namespace embag

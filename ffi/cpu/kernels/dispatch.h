@@ -1,0 +1,89 @@
+// Turns run-time types and widths into template arguments, passed to a lambda as tags.
+#pragma once
+
+#include "ffi/cpu/simd/vector.h"
+
+namespace embag::EMBAG_ISA {
+
+// The table's elements, the sums and the ids.
+template <typename Element_, typename Sum_, typename Id_>
+struct Types {
+  using Element = Element_;
+  using Sum = Sum_;
+  using Id = Id_;
+  // Narrow tables are seldom summed in float64, so those kernels come in fewer shapes.
+  static constexpr bool kRare = std::is_same_v<Sum, double> && !std::is_same_v<Element, double>;
+};
+
+template <typename Id, typename F>
+EMBAG_INLINE auto WithFloatTypes(Float element, Float sum, F f) {
+  const bool wide = sum == Float::kF64;
+  switch (element) {
+    case Float::kF16:
+      return wide ? f(Types<Half, double, Id>{}) : f(Types<Half, float, Id>{});
+    case Float::kBF16:
+      return wide ? f(Types<BFloat16, double, Id>{}) : f(Types<BFloat16, float, Id>{});
+    case Float::kF32:
+      return wide ? f(Types<float, double, Id>{}) : f(Types<float, float, Id>{});
+    default:
+      return f(Types<double, double, Id>{});
+  }
+}
+
+template <typename F>
+EMBAG_INLINE auto WithTypes(Float element, Float sum, const Bags& bags, F f) {
+  return bags.wide_ids ? WithFloatTypes<int64_t>(element, sum, f)
+                       : WithFloatTypes<int32_t>(element, sum, f);
+}
+
+// The most lanes, up to N, that a row of this width fills.
+template <int N, typename F>
+EMBAG_INLINE auto WithLanes(int64_t width, F f) {
+  if constexpr (N > 1) {
+    if (width < N) return WithLanes<N / 2>(width, f);
+  }
+  return f(std::integral_constant<int, N>{});
+}
+
+// The columns that stay in registers for a whole bag. Where the width is no multiple of the
+// lanes, the last vector overlaps the one before it and computes those columns again. That needs
+// no masks, which AVX2 and NEON lack for 16-bit elements, and never reads outside the row.
+template <int kLanes_, int kVectors_>
+struct Tile {
+  static constexpr int kLanes = kLanes_;
+  static constexpr int kVectors = kVectors_;
+  static constexpr int kCapacity = kLanes * kVectors;
+
+  int64_t columns = kCapacity;
+
+  EMBAG_INLINE int64_t Offset(int vector) const {
+    return vector == kVectors - 1 && kVectors > 1 ? columns - kLanes : vector * kLanes;
+  }
+};
+
+template <int kLanes, int kVectors, typename F>
+EMBAG_INLINE auto WithVectors(int64_t vectors, F f) {
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) return WithVectors<kLanes, kVectors - 1>(vectors, f);
+  }
+  return f(Tile<kLanes, kVectors>{});
+}
+
+// The smallest tile that covers the width in as few passes as kMaxVectors allows.
+template <typename Ts, int kMaxVectors, typename F>
+EMBAG_INLINE auto WithTile(int64_t width, F f) {
+  constexpr int kFull = kFullLanes<typename Ts::Sum>;
+  constexpr int kMost = Ts::kRare ? 2 : kMaxVectors;
+  return WithLanes<kFull>(width, [&](auto lanes) {
+    constexpr int kLanes = decltype(lanes)::value;
+    if constexpr (kLanes < kFull) {
+      return f(Tile<kLanes, kLanes == 1 ? 1 : 2>{});
+    } else {
+      const int64_t vectors = (width + kLanes - 1) / kLanes;
+      const int64_t passes = (vectors + kMost - 1) / kMost;
+      return WithVectors<kLanes, kMost>((vectors + passes - 1) / passes, f);
+    }
+  });
+}
+
+}  // namespace embag::EMBAG_ISA

@@ -1,0 +1,65 @@
+// The loop that every pooling kernel shares. A reducer says how rows combine:
+//
+//   Reducer(job, tile)                       an empty result
+//   Add(row, element, position, rank)        `row` points at table element number `element`
+//   Finish(bag, column)                      writes the result
+#pragma once
+
+#include "ffi/common/jobs.h"
+#include "ffi/cpu/kernels/prefetch.h"
+#include "ffi/cpu/simd/vector.h"
+
+namespace embag::EMBAG_ISA {
+
+// Absent weights read as ones without a branch, since the mask keeps every read on one element.
+template <typename Sum>
+class Weights {
+ public:
+  EMBAG_INLINE explicit Weights(const void* weights)
+      : values_(weights ? static_cast<const Sum*>(weights) : &kOne), mask_(weights ? -1 : 0) {}
+  EMBAG_INLINE Sum operator[](int64_t position) const { return values_[position & mask_]; }
+
+ private:
+  static constexpr Sum kOne = 1;
+  const Sum* values_;
+  int64_t mask_;
+};
+
+template <typename Ts, typename TileT, typename Reducer>
+__attribute__((noinline)) bool ReduceBags(const PoolJob& shared, int64_t first, int64_t last) {
+  using Element = typename Ts::Element;
+  const PoolJob job = shared;  // A local copy cannot alias the stores, so it stays in registers.
+  const auto* table = static_cast<const Element*>(job.table.data);
+  const auto* ids = static_cast<const typename Ts::Id*>(job.bags.ids);
+  const int64_t width = job.table.width;
+  const TileT tile{width < TileT::kCapacity ? width : TileT::kCapacity};
+  const Prefetcher<typename Ts::Id> prefetcher(job.bags, job.table);
+
+  bool bad = false;
+  int64_t begin = job.bags.Begin(first);
+  for (int64_t bag = first; bag < last; ++bag) {
+    const int64_t end = job.bags.Begin(bag + 1);
+    for (int64_t column = 0;;) {
+      Reducer reducer(job, tile);
+      for (int64_t position = begin; position < end; ++position) {
+        prefetcher.Fetch(position, column * sizeof(Element), TileT::kCapacity * sizeof(Element));
+        const int64_t id = ids[position];
+        if (__builtin_expect(!job.bags.Counts(id), 0)) {
+          bad |= job.bags.IsBad(id);
+          continue;
+        }
+        const int64_t element = id * width + column;
+        reducer.Add(table + element, element, position, position - begin);
+      }
+      reducer.Finish(bag, column);
+      // The last tile overlaps the one before it, as the last vector does within a tile.
+      const int64_t last_column = width - tile.columns;
+      if (column == last_column) break;
+      column = column + tile.columns < last_column ? column + tile.columns : last_column;
+    }
+    begin = end;
+  }
+  return bad;
+}
+
+}  // namespace embag::EMBAG_ISA

@@ -1,0 +1,76 @@
+// Weighted sums of rows: the forward pass and, on transposed bags, the table's gradient.
+#include "ffi/cpu/kernels/dispatch.h"
+#include "ffi/cpu/kernels/kernels.h"
+#include "ffi/cpu/kernels/reduce.h"
+#include "ffi/cpu/kernels/store.h"
+
+namespace embag::EMBAG_ISA {
+namespace {
+
+template <typename Ts, typename TileT, bool kGated>
+class SumReducer {
+  using Sum = typename Ts::Sum;
+  static constexpr int N = TileT::kLanes;
+  using V = Vec<Sum, N>;
+
+ public:
+  EMBAG_INLINE SumReducer(const PoolJob& job, TileT tile)
+      : job_(job), tile_(tile), weights_(job.weights) {
+    EMBAG_UNROLL for (int v = 0; v < TileT::kVectors; ++v) sums_[v] = V{};
+  }
+
+  EMBAG_INLINE void Add(const typename Ts::Element* row, int64_t element, int64_t position,
+                        int64_t /*rank*/) {
+    EMBAG_UNROLL for (int v = 0; v < TileT::kVectors; ++v) {
+      const V values = Load<Sum, N>(row + tile_.Offset(v));
+      if constexpr (kGated) {
+        const auto gate = Load32(job_.gate + element + tile_.Offset(v));
+        sums_[v] += gate == job_.ranks[position] ? values : V{};
+      } else {
+        sums_[v] += weights_[position] * values;
+      }
+    }
+  }
+
+  EMBAG_INLINE void Finish(int64_t bag, int64_t column) {
+    if (job_.divisors) {
+      const Sum divisor = static_cast<const Sum*>(job_.divisors)[bag];
+      EMBAG_UNROLL for (int v = 0; v < TileT::kVectors; ++v) {
+        sums_[v] = divisor == 0 ? V{} : sums_[v] / divisor;
+      }
+    }
+    StoreTile<Sum>(sums_, tile_, job_.out, job_.out_rows ? job_.out_rows[bag] : bag, column);
+  }
+
+ private:
+  EMBAG_INLINE static Vec<LaneInt<Sum>, N> Load32(const int32_t* from) {
+    return __builtin_convertvector(LoadBytes<Vec<int32_t, N>>(from), Vec<LaneInt<Sum>, N>);
+  }
+
+  const PoolJob& job_;
+  const TileT tile_;
+  const Weights<Sum> weights_;
+  V sums_[TileT::kVectors];
+};
+
+template <bool kGated, int kMaxVectors, typename Ts>
+bool SumWith(Ts, const PoolJob& job, int64_t first, int64_t last) {
+  return WithTile<Ts, kMaxVectors>(job.table.width, [&](auto tile) {
+    using TileT = decltype(tile);
+    return ReduceBags<Ts, TileT, SumReducer<Ts, TileT, kGated>>(job, first, last);
+  });
+}
+
+}  // namespace
+
+bool SumBags(const PoolJob& job, int64_t first, int64_t last) {
+  if (job.gate) {  // Only transposed bags are gated, and their ids are 32-bit.
+    return WithFloatTypes<int32_t>(job.table.type, job.sum_type, [&](auto types) {
+      return SumWith<true, 4>(types, job, first, last);
+    });
+  }
+  return WithTypes(job.table.type, job.sum_type, job.bags,
+                   [&](auto types) { return SumWith<false, 8>(types, job, first, last); });
+}
+
+}  // namespace embag::EMBAG_ISA

@@ -1,0 +1,55 @@
+// Counts that need only the ids: the divisors of a mean and of scale_grad_by_freq.
+#include <algorithm>
+#include <limits>
+#include <type_traits>
+
+#include "ffi/cpu/ops/offsets.h"
+#include "ffi/cpu/ops/ops.h"
+#include "ffi/cpu/ops/transpose.h"
+
+namespace embag {
+namespace {
+
+// Bags::Counts in the ids' own width, which lets the compiler vectorise the loop.
+template <typename Id>
+int32_t CountIds(const Bags& bags, int64_t begin, int64_t end) {
+  using Bits = std::make_unsigned_t<Id>;
+  const auto* ids = static_cast<const Bits*>(bags.ids);
+  const Bits limit = std::min<uint64_t>(bags.num_rows, Bits{std::numeric_limits<Id>::max()} + 1);
+  const Bits padding = static_cast<uint64_t>(bags.padding) < limit ? bags.padding : limit;
+  int32_t count = 0;
+  for (int64_t i = begin; i < end; ++i) count += (ids[i] < limit) & (ids[i] != padding);
+  return count;
+}
+
+template <typename Id>
+void CountEachBag(const Bags bags, int32_t* out) {
+  const bool all_count = CountIds<Id>(bags, 0, bags.End()) == bags.End();
+  for (int64_t bag = 0; bag < bags.num_bags; ++bag) {
+    const int64_t begin = bags.Begin(bag), end = bags.Begin(bag + 1);
+    out[bag] = all_count ? end - begin : CountIds<Id>(bags, begin, end);
+  }
+}
+
+}  // namespace
+
+void BagSizes(const CountJob& job) {
+  if (!Summarize(job.bags).valid) {
+    std::fill_n(job.out, job.bags.num_bags, 0);
+    return;
+  }
+  (job.bags.wide_ids ? CountEachBag<int64_t> : CountEachBag<int32_t>)(job.bags, job.out);
+}
+
+void IdCounts(const CountJob& job, void* scratch) {
+  std::fill_n(job.out, job.bags.num_ids, 0);
+  const Transposed transposed = Transpose(ValidOrEmpty(job.bags), scratch);
+  for (int64_t run = 0; run < transposed.num_runs; ++run) {
+    const int32_t begin = transposed.offsets[run], end = transposed.offsets[run + 1];
+    for (int64_t entry = begin; entry < end; ++entry) {
+      job.out[transposed.Position(entry)] = end - begin;
+    }
+  }
+}
+
+}  // namespace embag

@@ -1,0 +1,54 @@
+// Questions about a batch's offsets.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "ffi/common/types.h"
+
+namespace embag {
+
+struct OffsetSummary {
+  bool valid;       // they start at 0, never decrease and do not pass the ids
+  int64_t longest;  // the most ids in a bag, if valid
+};
+
+inline OffsetSummary Summarize(const Bags& bags) {
+  if (!bags.offsets) return {true, bags.bag_size};
+  // Branch-free, so that it vectorises. A negative offset or length sets the sign bit.
+  uint32_t signs = 0;
+  int32_t longest = 0;
+  for (int64_t bag = 0; bag < bags.num_bags; ++bag) {
+    const auto end = static_cast<uint32_t>(bags.offsets[bag + 1]);
+    const uint32_t length = end - static_cast<uint32_t>(bags.offsets[bag]);
+    signs |= end | length;
+    longest = std::max(longest, static_cast<int32_t>(length));
+  }
+  return {bags.offsets[0] == 0 && signs >> 31 == 0 && bags.End() <= bags.num_ids, longest};
+}
+
+// The bags themselves if their offsets are valid, and otherwise no bags at all.
+inline Bags ValidOrEmpty(Bags bags) {
+  if (!Summarize(bags).valid) {
+    bags.offsets = nullptr;
+    bags.num_bags = 0;
+  }
+  return bags;
+}
+
+// The first bag, from 0 to num_bags, for which `reached` holds. It must then hold for the rest.
+template <typename Predicate>
+int64_t FirstBag(const Bags& bags, Predicate reached) {
+  int64_t low = 0, high = bags.num_bags;
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    if (reached(middle)) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
+}  // namespace embag

@@ -1,0 +1,164 @@
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <memory>
+#include <vector>
+
+#include "ffi/cpu/isa.h"
+#include "ffi/cpu/memory.h"
+#include "ffi/cpu/ops/offsets.h"
+#include "ffi/cpu/ops/ops.h"
+
+namespace embag {
+namespace {
+
+// A longer bag is pooled in pieces of this many ids, which are then pooled in order. One long bag
+// or hot row thus occupies every thread, and the order of its sum follows from the bag alone.
+constexpr int64_t kPieceIds = 1024;
+
+// All bits set is a NaN in each float type.
+void FillNaN(void* data, int64_t bytes) { std::memset(data, 0xff, bytes); }
+
+// The job of pooling positions [span[0], span[1]) as its only bag.
+PoolJob OneBag(PoolJob job, const int32_t* span) {
+  job.bags.offsets = span;
+  job.bags.num_bags = 1;
+  job.out_rows = nullptr;
+  return job;
+}
+
+class LongBags {
+ public:
+  LongBags(const PoolJob& job, PoolKernel* kernel, bool is_max, int64_t longest)
+      : job_(job), kernel_(kernel) {
+    if (longest <= kPieceIds) return;
+    for (int64_t bag = 0; bag < job.bags.num_bags; ++bag) {
+      const int64_t begin = job.bags.Begin(bag), end = job.bags.Begin(bag + 1);
+      if (end - begin <= kPieceIds) continue;
+      bags_.push_back(bag);
+      first_piece_.push_back(NumPieces());
+      for (int64_t at = begin; at < end; at += kPieceIds) {
+        piece_ids_.push_back(NumPieces());
+        spans_.push_back(at);
+        spans_.push_back(std::min(at + kPieceIds, end));
+      }
+    }
+    first_piece_.push_back(NumPieces());
+    partials_ = {nullptr, job.sum_type, NumPieces(), job.out.width};
+    storage_.reset(new char[partials_.Bytes()]);
+    partials_.data = storage_.get();
+    if (is_max) winners_.reset(new int32_t[NumPieces() * job.out.width]);
+  }
+
+  const std::vector<int64_t>& bags() const { return bags_; }
+  int64_t NumPieces() const { return piece_ids_.size(); }
+
+  bool PoolPiece(int64_t piece) {
+    PoolJob job = OneBag(job_, &spans_[2 * piece]);
+    job.divisors = nullptr;
+    job.out = {partials_.Row(piece), partials_.type, 1, partials_.width};
+    if (winners_) job.winners = &winners_[piece * partials_.width];
+    const bool bad = kernel_(job, 0, 1);
+    // A piece in which no id counts must not offer its zeros as a maximum.
+    if (winners_ && job.winners[0] < 0) piece_ids_[piece] = -1;
+    return bad;
+  }
+
+  void Combine(Threads& threads) {
+    ParallelFor(threads, partials_.Bytes(), bags_.size(), [this](int64_t i) { CombineBag(i); });
+  }
+
+ private:
+  void CombineBag(int64_t i) {
+    const int64_t bag = bags_[i], width = partials_.width;
+    PoolJob job;
+    job.bags.ids = piece_ids_.data();
+    job.bags.num_ids = job.bags.num_rows = NumPieces();
+    job.table = partials_;
+    job.sum_type = partials_.type;
+    job.out = {job_.out.Row(job_.out_rows ? job_.out_rows[bag] : bag), job_.out.type, 1, width};
+    if (job_.divisors) {
+      job.divisors = static_cast<const char*>(job_.divisors) + bag * SizeOf(job.sum_type);
+    }
+    if (job_.winners) job.winners = job_.winners + bag * width;
+    kernel_(OneBag(job, &first_piece_[i]), 0, 1);
+
+    // The winners are pieces so far. Replace each with the id that won within it.
+    for (int64_t column = 0; job.winners && column < width; ++column) {
+      const int64_t piece = job.winners[column];
+      if (piece < 0) continue;
+      job.winners[column] =
+          piece * kPieceIds + winners_[(first_piece_[i] + piece) * width + column];
+    }
+  }
+
+  const PoolJob& job_;
+  PoolKernel* kernel_;
+  std::vector<int64_t> bags_;
+  std::vector<int32_t> first_piece_;  // for each long bag, and a closing entry
+  std::vector<int32_t> spans_;        // each piece's first and closing position
+  std::vector<int32_t> piece_ids_;
+  Matrix partials_;  // a row per piece
+  std::unique_ptr<char[]> storage_;
+  std::unique_ptr<int32_t[]> winners_;
+};
+
+// The kernels only flag a bad id. This slower pass finds the bags that hold one.
+void PoisonBadBags(const PoolJob& job) {
+  for (int64_t bag = 0; bag < job.bags.num_bags; ++bag) {
+    for (int64_t i = job.bags.Begin(bag); i < job.bags.Begin(bag + 1); ++i) {
+      if (!job.bags.IsBad(job.bags.Id(i))) continue;
+      FillNaN(job.out.Row(bag), job.out.RowBytes());
+      break;
+    }
+  }
+}
+
+void Pool(const PoolJob& job, bool is_max, Threads& threads) {
+  const Bags& bags = job.bags;
+  if (bags.num_bags == 0 || job.out.width == 0) return;
+  const OffsetSummary offsets = Summarize(bags);
+  if (!offsets.valid) {
+    FillNaN(job.out.data, job.out.Bytes());
+    if (job.winners) std::fill_n(job.winners, job.out.rows * job.out.width, -1);
+    return;
+  }
+  if (!job.out_rows) AdviseHugePages(job.out.data, job.out.Bytes());
+
+  PoolKernel* kernel = is_max ? ActiveKernels().max : ActiveKernels().sum;
+  LongBags long_bags(job, kernel, is_max, offsets.longest);
+
+  // Ranges of bags get equal shares of the ids and bags together.
+  const int64_t steps = bags.End() + bags.num_bags;
+  const int64_t bytes = steps * (job.table.RowBytes() + kBytesPerStep);
+  const int64_t ranges = TaskCount(threads, bytes);
+  const auto range_start = [&](int64_t range) {
+    const int64_t share = steps * range / ranges;
+    return FirstBag(bags, [&](int64_t bag) { return bags.Begin(bag) + bag >= share; });
+  };
+  const auto pool_range = [&](int64_t range) {
+    int64_t first = range_start(range);
+    const int64_t last = range_start(range + 1);
+    bool bad = false;
+    auto skip = std::lower_bound(long_bags.bags().begin(), long_bags.bags().end(), first);
+    for (; skip != long_bags.bags().end() && *skip < last; first = *skip++ + 1) {
+      bad |= kernel(job, first, *skip);
+    }
+    return kernel(job, first, last) || bad;
+  };
+
+  std::atomic<bool> bad{false};
+  ParallelFor(threads, bytes, ranges + long_bags.NumPieces(), [&](int64_t task) {
+    if (task < ranges ? pool_range(task) : long_bags.PoolPiece(task - ranges)) bad = true;
+  });
+  long_bags.Combine(threads);
+  if (bad && job.poison) PoisonBadBags(job);
+}
+
+}  // namespace
+
+void PoolSum(const PoolJob& job, Threads& threads) { Pool(job, false, threads); }
+
+void PoolMax(const PoolJob& job, Threads& threads) { Pool(job, true, threads); }
+
+}  // namespace embag

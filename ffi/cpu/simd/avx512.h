@@ -1,0 +1,31 @@
+// AVX-512 F, BW, DQ and VL.
+#pragma once
+
+#include "ffi/cpu/simd/x86.h"
+
+namespace embag::EMBAG_ISA {
+
+inline constexpr int kVectorBytes = 64;
+inline constexpr int kRegisters = 32;
+
+// The masked intrinsics compile to the plain instructions. GCC 12 wrongly warns of an
+// uninitialised value in the unmasked ones.
+inline constexpr __mmask16 kAllLanes = 0xffff;
+
+template <>
+EMBAG_INLINE Vec<uint32_t, 16> LoadBits16<16>(const void* from) {
+  const auto bits = LoadBytes<__m256i>(from);
+  return BitCast<Vec<uint32_t, 16>>(_mm512_maskz_cvtepu16_epi32(kAllLanes, bits));
+}
+
+template <>
+EMBAG_INLINE Vec<float, 16> Widen<16>(const Half* from) {
+  return _mm512_maskz_cvtph_ps(kAllLanes, LoadBytes<__m256i>(from));
+}
+
+template <>
+EMBAG_INLINE void Narrow<16>(Vec<float, 16> value, Half* to) {
+  StoreBytes(_mm512_maskz_cvtps_ph(kAllLanes, value, _MM_FROUND_TO_NEAREST_INT), to);
+}
+
+}  // namespace embag::EMBAG_ISA

@@ -1,0 +1,43 @@
+// What the kernels include: the instruction set being compiled, and loads of any element type.
+#pragma once
+
+#include <type_traits>
+
+#include EMBAG_ISA_HEADER
+
+#define EMBAG_UNROLL _Pragma("GCC unroll 16")
+
+namespace embag::EMBAG_ISA {
+
+template <typename Sum>
+inline constexpr int kFullLanes = kVectorBytes / sizeof(Sum);
+
+// Loads N elements as the type that sums run in.
+template <typename Sum, int N, typename T>
+EMBAG_INLINE Vec<Sum, N> Load(const T* from) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return __builtin_convertvector(LoadBytes<Vec<T, N>>(from), Vec<Sum, N>);
+  } else {
+    return __builtin_convertvector(Widen<N>(from), Vec<Sum, N>);
+  }
+}
+
+// Integers as wide as Sum, which is what a comparison of two Vec<Sum, N> gives.
+template <typename Sum>
+using LaneInt = std::conditional_t<sizeof(Sum) == 4, int32_t, int64_t>;
+
+// Folds the lanes into one, by halves. `fold` takes two vectors of any one lane count.
+template <typename T, int N, typename Fold>
+EMBAG_INLINE T FoldLanes(Vec<T, N> value, Fold fold) {
+  if constexpr (N == 1) {
+    return value[0];
+  } else {
+    struct Halves {
+      Vec<T, N / 2> low, high;
+    };
+    const auto halves = BitCast<Halves>(value);
+    return FoldLanes<T, N / 2>(fold(halves.low, halves.high), fold);
+  }
+}
+
+}  // namespace embag::EMBAG_ISA
