@@ -1,0 +1,90 @@
+"""Turns arguments into arrays, and checks their types and ranks.
+
+NumPy arrays stay on the host and keep their width, so that `_values` sees them before JAX would
+wrap them to 32 bits.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_embag._promotion import FLOAT_TYPES, is_float, is_integer
+from jax_embag._types import AnyArray
+
+
+def describe(x: AnyArray) -> str:
+    return f"{x.dtype}[{', '.join(map(str, x.shape))}]"
+
+
+def is_traced(x: object) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def as_array(value: Any, name: str) -> AnyArray:
+    if isinstance(value, jax.Array | np.ndarray):
+        return value
+    if hasattr(value, "__jax_array__"):
+        return jnp.asarray(value)
+    if hasattr(value, "detach"):
+        return _from_torch(value)
+    try:
+        return np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(value)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} is not rectangular: its lists differ in length. For bags of different "
+            "lengths, use jax_embag.pack_bags."
+        ) from error
+
+
+def _from_torch(tensor: Any) -> AnyArray:
+    tensor = tensor.detach().cpu()
+    # A copy, because JAX may share a host array's memory and PyTorch updates in place.
+    if str(tensor.dtype) == "torch.bfloat16":  # which NumPy cannot read
+        return np.asarray(tensor.float()).astype(jnp.bfloat16)
+    return np.asarray(tensor).copy()
+
+
+def as_integers(value: Any, name: str) -> AnyArray:
+    array = as_array(value, name)
+    if is_integer(array.dtype):
+        return array
+    if not hasattr(value, "dtype"):
+        if array.size == 0:  # NumPy reads an empty list as floats.
+            return array.astype(np.int32)
+        if all(type(x) is int for x in np.asarray(value, object).flat):
+            raise ValueError(f"{name} holds an integer that does not fit in int64.")
+    got = type(value).__name__ if array.dtype == object and array.ndim == 0 else describe(array)
+    raise TypeError(f"{name} must hold integers, but got {got}. Pass an integer array or list.")
+
+
+def as_reals(value: Any, name: str) -> AnyArray:
+    array = as_array(value, name)
+    if not (is_float(array.dtype) or is_integer(array.dtype) or array.dtype == bool):
+        raise TypeError(f"{name} must hold floats, integers or bools, but got {describe(array)}.")
+    return array
+
+
+def as_table(value: Any, name: str = "table") -> AnyArray:
+    table = as_array(value, name)
+    if table.dtype not in FLOAT_TYPES:
+        swapped = " If these are the ids, the arguments are swapped: the table comes first."
+        raise TypeError(
+            f"{name} must be float32, bfloat16, float16 or float64, but got {describe(table)}. "
+            f"Convert it with astype.{swapped if is_integer(table.dtype) else ''}"
+        )
+    if table.ndim != 2:
+        raise ValueError(
+            f"{name} must have two axes, [rows, width], but got {describe(table)}. Reshape it; "
+            "for a stack of tables, use jax.vmap."
+        )
+    return table
+
+
+def require_vector(array: AnyArray, name: str) -> AnyArray:
+    if array.ndim != 1:
+        raise ValueError(f"{name} must have one axis, but got {describe(array)}. Flatten it.")
+    return array

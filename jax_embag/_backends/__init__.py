@@ -1,0 +1,1 @@
+"""Two implementations of every kernel, `native` and `pure`, with the same signatures."""

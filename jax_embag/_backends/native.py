@@ -1,0 +1,113 @@
+"""The kernels as XLA FFI calls. `ffi/common/operands.h` checks what is sent from here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_embag._backends import selection
+from jax_embag._backends.matrix import BagMatrix
+from jax_embag._types import DType
+
+_Result = jax.ShapeDtypeStruct
+
+
+def _call(
+    kernel: str,
+    matrix: BagMatrix,
+    operands: Sequence[jax.Array | None],
+    results: Sequence[_Result],
+    *,
+    sorts: bool = False,
+    **attributes: Any,
+) -> Sequence[jax.Array]:
+    # Scratch is a result that nothing reads, so XLA allocates it and counts it as temporary.
+    scratch = _Result((matrix.ids.size + 1, selection.cpu.SCRATCH_BYTES_PER_ID), np.uint8)
+    absent = jnp.zeros(0, np.float32)
+    return jax.ffi.ffi_call(f"jax_embag_{kernel}", [*results, scratch] if sorts else results)(
+        *(absent if x is None else x for x in (matrix.ids, matrix.offsets, *operands)),
+        has_padding=matrix.padding is not None,
+        padding=np.int64(matrix.padding or 0),
+        **attributes,
+    )
+
+
+def _cast(x: jax.Array | None, dtype: DType) -> jax.Array | None:
+    return None if x is None else x.astype(dtype)
+
+
+def _sum_operands(
+    matrix: BagMatrix, rows: jax.Array, weights: jax.Array | None, dtype: DType
+) -> list[jax.Array | None]:
+    wide = matrix.sum_type(dtype, rows, weights)
+    return [rows, matrix.factors(weights, wide), _cast(matrix.divisors, wide)]
+
+
+def pool(
+    matrix: BagMatrix, table: jax.Array, weights: jax.Array | None, *, dtype: DType
+) -> jax.Array:
+    out = _Result((matrix.num_bags, table.shape[1]), dtype)
+    operands = _sum_operands(matrix, table, weights, dtype)
+    return _call("pool", matrix, operands, [out], poison=matrix.poison)[0]
+
+
+def pool_transpose(
+    matrix: BagMatrix, cotangent: jax.Array, weights: jax.Array | None, *, dtype: DType
+) -> jax.Array:
+    out = _Result((matrix.num_rows, cotangent.shape[1]), dtype)
+    operands = _sum_operands(matrix, cotangent, weights, dtype)
+    return _call("pool_transpose", matrix, operands, [out], sorts=True)[0]
+
+
+def row_dot(
+    matrix: BagMatrix, table: jax.Array, cotangent: jax.Array, *, dtype: DType
+) -> jax.Array:
+    wide = matrix.sum_type(dtype, table, cotangent)
+    operands = [table, cotangent.astype(wide), _cast(matrix.divisors, wide)]
+    dots = _call("row_dot", matrix, operands, [_Result(matrix.ids.shape, wide)])[0]
+    return (dots if matrix.scales is None else dots * matrix.scales.astype(wide)).astype(dtype)
+
+
+def _max_pool(
+    matrix: BagMatrix, table: jax.Array, dtype: DType, with_winners: bool
+) -> Sequence[jax.Array]:
+    shape = (matrix.num_bags, table.shape[1])
+    results = [_Result(shape, dtype), _Result(shape if with_winners else (0,), np.int32)]
+    scales = matrix.factors(None, matrix.sum_type(dtype, table))
+    return _call("max_pool", matrix, [table, scales], results, poison=matrix.poison)
+
+
+def max_pool(matrix: BagMatrix, table: jax.Array, *, dtype: DType) -> jax.Array:
+    return _max_pool(matrix, table, dtype, with_winners=False)[0]
+
+
+def argmax_pool(matrix: BagMatrix, table: jax.Array, *, dtype: DType) -> Sequence[jax.Array]:
+    return _max_pool(matrix, table, dtype, with_winners=True)
+
+
+def pick_transpose(
+    matrix: BagMatrix, cotangent: jax.Array, winners: jax.Array, *, dtype: DType
+) -> jax.Array:
+    out = _Result((matrix.num_rows, cotangent.shape[1]), dtype)
+    return _call("pick_transpose", matrix, [cotangent, winners], [out], sorts=True)[0]
+
+
+def id_norms(matrix: BagMatrix, table: jax.Array, *, p: float, dtype: DType) -> jax.Array:
+    out = _Result(matrix.ids.shape, dtype)
+    return _call("id_norms", matrix, [table], [out], p=np.float64(p))[0]
+
+
+def id_counts(matrix: BagMatrix) -> jax.Array:
+    out = _Result(matrix.ids.shape, np.int32)
+    return _call("id_counts", matrix, [_height(matrix)], [out], sorts=True)[0]
+
+
+def bag_sizes(matrix: BagMatrix) -> jax.Array:
+    return _call("bag_sizes", matrix, [_height(matrix)], [_Result((matrix.num_bags,), np.int32)])[0]
+
+
+def _height(matrix: BagMatrix) -> jax.Array:
+    """Carries the table's height in an empty array's shape, where it may be symbolic."""
+    return jnp.zeros((0, matrix.num_rows), np.float32)

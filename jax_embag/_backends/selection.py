@@ -1,0 +1,106 @@
+"""Loads the extension, reads the environment, and says which kernels serve which platform."""
+
+import contextlib
+import contextvars
+import dataclasses
+import importlib
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import jax
+
+_ISAS = ("generic", "avx2", "avx512", "neon")
+
+
+def _setting(name: str, choices: tuple[str, ...]) -> str | None:
+    value = os.environ.get(name) or None
+    if value is not None and value not in choices:
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(choices)}, or unset.")
+    return value
+
+
+_PURE_ONLY = _setting("JAX_EMBAG_BACKEND", ("native", "jax")) == "jax"
+
+if TYPE_CHECKING:
+    from jax_embag import _cpu as cpu
+elif not _PURE_ONLY:
+    try:
+        cpu = importlib.import_module("jax_embag._cpu")
+    except ImportError as error:
+        raise ImportError(
+            f"jax_embag could not load its CPU kernels: {error}. Build them by running "
+            "`pip install .` in the project's folder, or set JAX_EMBAG_BACKEND=jax to use the "
+            "much slower pure-JAX path."
+        ) from error
+
+
+def _configure_cpu() -> None:
+    isa = _setting("JAX_EMBAG_ISA", _ISAS)
+    if isa is not None:
+        if isa not in cpu.available_isas():
+            raise RuntimeError(
+                f"JAX_EMBAG_ISA is {isa!r}, but this processor can only run "
+                f"{', '.join(cpu.available_isas())}. Unset it to get the fastest of those."
+            )
+        cpu.select_isa(isa)
+    cpu.enable_huge_pages(_setting("JAX_EMBAG_HUGE_PAGES", ("0", "1")) != "0")
+    for name, handler in cpu.registrations().items():
+        jax.ffi.register_ffi_target(name, handler, platform="cpu")
+
+
+if not _PURE_ONLY:
+    _configure_cpu()
+
+_native = contextvars.ContextVar("native", default=not _PURE_ONLY)
+
+
+def use_native() -> bool:
+    """Whether a lookup that is traced now should use native kernels where they exist."""
+    return _native.get()
+
+
+@contextlib.contextmanager
+def pure_jax() -> Iterator[None]:
+    """Lookups traced in this context take the pure-JAX path, so that the two can be compared."""
+    token = _native.set(False)
+    try:
+        yield
+    finally:
+        _native.reset(token)
+
+
+@dataclasses.dataclass(frozen=True)
+class BackendInfo:
+    """What `backend_info` returns. Print it for a summary.
+
+    Attributes:
+        platforms: for "cpu", "cuda", "rocm" and "tpu", either "native" or "jax".
+        isa: the instruction set that the CPU kernels use, or None on the pure-JAX path.
+        available_isas: the instruction sets that this processor can run, slowest first.
+    """
+
+    platforms: dict[str, str]
+    isa: str | None
+    available_isas: tuple[str, ...]
+
+    def __str__(self) -> str:
+        native = f"native kernels, {self.isa} (available: {', '.join(self.available_isas)})"
+        return "\n".join(
+            f"{platform}: {native if kernels == 'native' else 'pure JAX'}"
+            for platform, kernels in self.platforms.items()
+        )
+
+
+def backend_info() -> BackendInfo:
+    """Says which kernels serve each platform, and which instruction set was chosen.
+
+    Example:
+        >>> import jax_embag as je
+        >>> je.backend_info().platforms["tpu"]
+        'jax'
+    """
+    platforms = dict.fromkeys(("cpu", "cuda", "rocm", "tpu"), "jax")
+    if not use_native():
+        return BackendInfo(platforms, None, ())
+    return BackendInfo(platforms | {"cpu": "native"}, cpu.active_isa(), tuple(cpu.available_isas()))

@@ -1,0 +1,101 @@
+"""Builds a lookup's matrix: its options become scales, and its mode divisors."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_embag import _values
+from jax_embag._backends.matrix import BagMatrix
+from jax_embag._options import Options
+from jax_embag._primitives import statistics, sums
+from jax_embag._primitives.guard import guarded
+from jax_embag._promotion import canonical
+from jax_embag._types import AnyArray, DType, HostArray
+
+# Added to a norm before dividing by it, as PyTorch does.
+_NORM_EPSILON = 1e-7
+
+
+def check_ids(ids: AnyArray, num_rows: int, poison: bool, used: slice | None = slice(None)) -> None:
+    """Checks the ids, if they are known. `used` holds those that are read, or None if traced."""
+    values: HostArray | None = _values.known(ids)
+    if values is None:
+        return
+    if used is not None:
+        values = values[used] if values.ndim else values
+        if poison:
+            _values.check_in_table(values, num_rows)
+    _values.check_fits(values, "indices")
+
+
+def kernel_ids(ids: jax.Array, num_rows: int) -> jax.Array:
+    """The ids as int32 or int64. One that wraps turns negative, and so stays out of range."""
+    small_table = isinstance(num_rows, int) and num_rows <= np.iinfo(np.int32).max
+    narrow = small_table and ids.dtype.itemsize <= 4
+    return ids.astype(np.int32 if narrow else canonical(np.int64))
+
+
+def make_matrix(
+    ids: jax.Array, offsets: jax.Array | None, num_rows: int, options: Options, native: bool
+) -> BagMatrix:
+    """The ids keep their shape, so that `checkify` reports positions as the caller knows them."""
+    return guarded(
+        BagMatrix(
+            ids=kernel_ids(ids, num_rows),
+            offsets=offsets,
+            num_rows=num_rows,
+            padding=options.padding,
+            poison=options.poison,
+            native=native,
+        )
+    )
+
+
+def norm_scales(
+    matrix: BagMatrix, table: jax.Array, max_norm: float, p: float, dtype: DType
+) -> jax.Array:
+    """For each id, the factor that brings its row within `max_norm`."""
+    norms = statistics.id_norms(matrix, jax.lax.stop_gradient(table), p=p, dtype=dtype)
+    return jnp.where(norms > max_norm, max_norm / (norms + _NORM_EPSILON), 1)
+
+
+def with_scales(matrix: BagMatrix, table: jax.Array, options: Options, dtype: DType) -> BagMatrix:
+    """Applies `max_norm`, which the table's gradient ignores, and `scale_grad_by_freq`."""
+    scales = gradient_scales = None
+    if options.max_norm is not None:
+        scales = norm_scales(matrix, table, options.max_norm, options.norm_type, dtype)
+    if options.scale_grad_by_freq:
+        gradient_scales = 1 / jnp.maximum(statistics.id_counts(matrix), 1).astype(dtype)
+    return matrix.replace(scales=scales, gradient_scales=gradient_scales)
+
+
+def divisors_and_weights(
+    matrix: BagMatrix, weights: jax.Array | None, mode: str, dtype: DType
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """The mode's divisors, and weights of the same values that carry the divisors' derivatives."""
+    if mode not in ("mean", "sqrtn"):
+        return None, weights
+    if weights is None:
+        sizes = statistics.bag_sizes(matrix).astype(dtype)
+        return sizes if mode == "mean" else jnp.sqrt(sizes), None
+
+    # Over a table that holds a single 1, pool sums each bag's weights, and row_dot hands each id
+    # its bag's value.
+    one = jnp.ones((1, 1), dtype)
+    segments = BagMatrix(
+        ids=jnp.zeros(matrix.ids.shape, np.int32),
+        offsets=matrix.offsets,
+        num_rows=1,
+        native=matrix.native,
+    )
+    weights = jnp.where(matrix.counting(), weights, 0)
+    totals = sums.pool(segments, one, weights if mode == "mean" else weights**2, dtype=dtype)
+    nonzero = jnp.where(totals == 0, 1, totals)
+    divisors = nonzero if mode == "mean" else jnp.sqrt(nonzero)
+
+    # The kernels take a divisor d as a constant c. Dividing its bag's weights by d / c, which is
+    # exactly 1, restores every derivative through d.
+    constant = jax.lax.stop_gradient(divisors)
+    ratios = 1 + (divisors - constant) / constant
+    weights = weights * sums.row_dot(segments, one, 1 / ratios, dtype=dtype)
+    return jnp.where(totals == 0, 0, constant)[:, 0], weights

@@ -1,0 +1,1 @@
+"""The kernels as JAX primitives, with rules for differentiation, `vmap` and `checkify`."""

@@ -1,0 +1,178 @@
+"""What all the primitives share: binding, result types, lowering and batching."""
+
+import dataclasses
+import enum
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_embag import _compat
+from jax_embag._backends.matrix import BagMatrix
+from jax_embag._primitives import folding
+
+Operands = Sequence[Any]
+
+
+class Role(enum.Enum):
+    """What an operand or result holds, which fixes its shape."""
+
+    TABLE = enum.auto()  # [V, D]
+    PER_ID = enum.auto()  # shaped like the ids
+    PER_BAG = enum.auto()  # [B]
+    POOLED = enum.auto()  # [B, D]
+    WINNERS = enum.auto()  # int32 [B, D]: the rank in its bag of the id that gave each maximum
+
+
+@functools.cache
+def _warn_of_missing_gpu_kernels() -> None:
+    warnings.warn(
+        "jax_embag has no kernels for this GPU, so lookups on it take the slower pure-JAX path. "
+        "Set JAX_EMBAG_BACKEND=jax to choose that path and silence this warning.",
+        stacklevel=1,
+    )
+
+
+@dataclasses.dataclass
+class Kernel:
+    """A primitive that is called as `kernel(matrix, *operands, **params)`. Operands may be None.
+
+    Attributes:
+        name: the primitive's name, after `jax_embag_`.
+        operands: the role of each operand. The first gives the width.
+        results: the role of each result. Their type is the `dtype` parameter, or else int32.
+        pure: the implementation in plain JAX.
+        native: the implementation as an FFI call, if there is one.
+        mixes_bags: whether an id's result depends on the other bags, which under `vmap` must
+            mean only those of its own element.
+    """
+
+    name: str
+    operands: tuple[Role, ...]
+    results: tuple[Role, ...]
+    pure: Callable[..., Any]
+    native: Callable[..., Any] | None
+    mixes_bags: bool = False
+
+    def __post_init__(self) -> None:
+        self.primitive = primitive = Primitive(f"jax_embag_{self.name}")
+        primitive.multiple_results = True
+        primitive.def_impl(self._run)
+        primitive.def_abstract_eval(self._result_avals)
+        batching.primitive_batchers[primitive] = self._batch
+        mlir.register_lowering(primitive, functools.partial(self._lower, "other"))
+        mlir.register_lowering(primitive, functools.partial(self._lower, "cpu"), platform="cpu")
+        mlir.register_lowering(primitive, functools.partial(self._lower, "gpu"), platform="gpu")
+
+    def __call__(self, matrix: BagMatrix, *operands: jax.Array | None, **params: Any) -> Any:
+        results = self.bind(matrix, operands, params)
+        return results[0] if len(results) == 1 else results
+
+    def bind(self, matrix: BagMatrix, operands: Operands, params: dict[str, Any]) -> Operands:
+        leaves, tree = jax.tree.flatten((matrix, *operands))
+        results: Operands = self.primitive.bind(*_compat.vary_together(leaves), tree=tree, **params)
+        return results
+
+    def define_jvp(self, rule: Callable[..., tuple[Any, Any]]) -> None:
+        """`rule(matrix, operands, tangents, **params)` gets None for a tangent that is zero."""
+
+        def flat_rule(leaves: Operands, dots: Operands, *, tree: Any, **params: Any) -> Any:
+            matrix, *operands = tree.unflatten(leaves)
+            _, *tangents = tree.unflatten([None if type(t) is ad.Zero else t for t in dots])
+            if any(tangent is not None for tangent in tangents):
+                results, tangent = rule(matrix, operands, tangents, **params)
+            else:
+                results, tangent = self(matrix, *operands, **params), None
+            results = jax.tree.leaves(results)
+            zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+            return results, zeros if tangent is None else [tangent, *zeros[1:]]
+
+        ad.primitive_jvps[self.primitive] = flat_rule
+
+    def define_transpose(self, rule: Callable[..., jax.Array]) -> None:
+        """`rule(matrix, known, wanted, dtype)` gives the cotangent of the operand with role
+        `wanted`, from the other operands and the result's cotangent, all keyed by role."""
+
+        def flat_rule(cotangents: Operands, *leaves: Any, tree: Any, **_: Any) -> list[Any]:
+            (cotangent,) = cotangents
+            if type(cotangent) is ad.Zero:
+                return [None] * len(leaves)
+            matrix, *operands = tree.unflatten(leaves)
+            known = dict(zip(self.operands + self.results, [*operands, cotangent], strict=True))
+            (wanted,) = (role for role, x in known.items() if ad.is_undefined_primal(x))
+            result = rule(matrix, known, wanted, known[wanted].aval.dtype)
+            return [result if ad.is_undefined_primal(x) else None for x in leaves]
+
+        ad.primitive_transposes[self.primitive] = flat_rule
+
+    def _run(self, *leaves: jax.Array, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return _bind_compiled(self.primitive, tuple(params.items()), *leaves)
+
+    def _result_avals(self, *avals: Any, tree: Any, **params: Any) -> list[Any]:
+        matrix, *operands = tree.unflatten(avals)
+        width = operands[0].shape[1] if operands else None
+        shapes = {
+            Role.TABLE: (matrix.num_rows, width),
+            Role.PER_ID: matrix.ids.shape,
+            Role.PER_BAG: (matrix.num_bags,),
+            Role.POOLED: (matrix.num_bags, width),
+            Role.WINNERS: (matrix.num_bags, width),
+        }
+        int32 = np.dtype(np.int32)
+        dtype = params.get("dtype", int32)
+        return [
+            _compat.result_aval(matrix.ids, shapes[role], int32 if role is Role.WINNERS else dtype)
+            for role in self.results
+        ]
+
+    def _lower(self, platform: str, context: Any, *values: Any, tree: Any, **params: Any) -> Any:
+        def implementation(*leaves: jax.Array) -> list[jax.Array]:
+            matrix, *operands = tree.unflatten(leaves)
+            if matrix.native and platform == "gpu":
+                _warn_of_missing_gpu_kernels()
+            native = self.native if matrix.native and platform == "cpu" else None
+            return jax.tree.leaves((native or self.pure)(matrix, *operands, **params))
+
+        return mlir.lower_fun(implementation, multiple_results=True)(context, *values)
+
+    def _batch(self, leaves: Operands, axes: Operands, *, tree: Any, **params: Any) -> Any:
+        size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
+        matrix, *operands = tree.unflatten(leaves)
+        matrix_axes, *operand_axes = tree.unflatten([-1 if axis is None else axis for axis in axes])
+
+        def to_front(x: jax.Array, axis: int) -> jax.Array:
+            return jnp.broadcast_to(x, (size, *x.shape)) if axis < 0 else jnp.moveaxis(x, axis, 0)
+
+        stack_tables = self.mixes_bags or Role.TABLE in self.results
+        folded = []
+        for role, x, axis in zip(self.operands, operands, operand_axes, strict=True):
+            if x is None or (role is Role.TABLE and axis < 0):
+                folded.append(x)
+            else:
+                folded.append(folding.merge(to_front(x, axis)))
+                stack_tables |= role is Role.TABLE
+        batched = jax.tree.map(to_front, matrix, matrix_axes)
+        outputs = self.bind(folding.fold(batched, stack_tables=stack_tables), folded, params)
+
+        element = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batched)
+        lengths = {Role.TABLE: element.num_rows, Role.PER_ID: element.ids.shape[0]}
+        results = []
+        for role, output in zip(self.results, outputs, strict=True):
+            result = output.reshape(size, lengths.get(role, element.num_bags), *output.shape[1:])
+            if role is Role.POOLED and batched.offsets is not None:
+                valid = jax.vmap(BagMatrix.offsets_are_valid)(batched)
+                result = jnp.where(valid[:, None, None], result, jnp.nan)
+            results.append(result)
+        return results, [0] * len(results)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _bind_compiled(primitive: Primitive, params: Any, *leaves: jax.Array) -> Any:
+    return primitive.bind(*leaves, **dict(params))

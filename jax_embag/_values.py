@@ -1,0 +1,64 @@
+"""Checks of ids and offsets whose values are known. Traced ones are left to the kernels."""
+
+import numpy as np
+
+from jax_embag import _messages
+from jax_embag._arrays import is_traced
+from jax_embag._promotion import canonical
+from jax_embag._types import AnyArray, DType, HostArray
+
+
+def known(x: AnyArray) -> HostArray | None:
+    """The values on the host, unless they are traced or partly in another process."""
+    if is_traced(x) or not getattr(x, "is_fully_addressable", True):
+        return None
+    return np.asarray(x)
+
+
+def _first(mask: HostArray, name: str) -> tuple[tuple[np.intp, ...], str]:
+    position = np.unravel_index(np.argmax(mask), mask.shape)
+    return position, f"{name}[{', '.join(map(str, position))}]" if position else name
+
+
+def _outside(values: HostArray, low: int, high: int) -> HostArray | None:
+    """Marks the values outside [low, high], or is None if there are none."""
+    if values.size == 0 or (int(values.min()) >= low and int(values.max()) <= high):
+        return None
+    return (values < low) | (values > high)
+
+
+def check_offsets(offsets: HostArray, num_ids: int, name: str = "offsets") -> None:
+    if offsets.size and offsets[0] != 0:
+        raise ValueError(f"{name}[0] is {offsets[0]}, but the first bag must start at 0.")
+    drops = np.flatnonzero(offsets[1:] < offsets[:-1])
+    if drops.size:
+        i = drops[0]
+        raise ValueError(
+            f"{name}[{i + 1}] is {offsets[i + 1]}, less than {name}[{i}], which is {offsets[i]}. "
+            "Offsets must not decrease; if these are lengths, use Bags.from_lengths."
+        )
+    if not isinstance(num_ids, int):  # symbolic
+        check_fits(offsets, name)
+    elif (past := _outside(offsets, 0, num_ids)) is not None:
+        position, where = _first(past, name)
+        raise ValueError(f"{where} is {offsets[position]}, but there are only {num_ids} ids.")
+
+
+def check_in_table(ids: HostArray, num_rows: int, name: str = "indices") -> None:
+    if isinstance(num_rows, int) and (bad := _outside(ids, 0, num_rows - 1)) is not None:
+        position, where = _first(bad, name)
+        raise IndexError(_messages.id_out_of_range(where, ids[position], num_rows))
+
+
+def check_fits(values: HostArray, name: str, stored: DType | None = None) -> None:
+    """Refuses integers that would wrap when stored, by default as JAX stores their type."""
+    stored = canonical(values.dtype) if stored is None else stored
+    if stored == values.dtype:
+        return
+    if (wraps := _outside(values, np.iinfo(stored).min, np.iinfo(stored).max)) is not None:
+        position, where = _first(wraps, name)
+        x64 = ', or turn on 64-bit types with jax.config.update("jax_enable_x64", True)'
+        raise ValueError(
+            f"{where} is {values[position]}, which would wrap in {stored}. Map it to a smaller "
+            f"number{x64 if stored.itemsize < 8 else ''}."
+        )

@@ -1,0 +1,119 @@
+"""Wngrad: gradient descent whose step shrinks by one running scalar for each leaf."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jax_embag._promotion import sum_type
+
+
+class ScaleByWngradState(NamedTuple):
+    """`b` has the parameters' structure, with a scalar of at least float32 for each leaf."""
+
+    b: Any
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    x = jnp.asarray(x)
+    if jnp.iscomplexobj(x):
+        raise TypeError(f"Wngrad needs real parameters and gradients, but got {x.dtype}.")
+    return x.astype(sum_type(x.dtype))
+
+
+def _in_float32_or_wider(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Runs `inner` on widened gradients, and rounds its updates once, to the gradients' types."""
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        updates, state = inner.update(jax.tree.map(_widened, gradients), state, params)
+        return jax.tree.map(lambda u, g: u.astype(jnp.result_type(g)), updates, gradients), state
+
+    return optax.GradientTransformation(inner.init, update)
+
+
+def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransformation:
+    # Under inject_hyperparams these are arrays, perhaps traced.
+    settings = {"initial_accumulator_value": initial_accumulator_value, "eps": eps}
+    known = {name: x for name, x in settings.items() if not isinstance(x, jax.Array)}
+    for name, value in known.items():
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be a number, but got {value!r}.")
+        if not value >= 0:
+            raise ValueError(f"{name} must be at least 0, but got {value}.")
+    if len(known) == 2 and initial_accumulator_value + eps == 0:
+        raise ValueError(
+            "initial_accumulator_value and eps are both 0, so the first step would divide by "
+            "zero. Raise one of them."
+        )
+
+    def init(params: Any) -> ScaleByWngradState:
+        def start(leaf: jax.Array) -> jax.Array:
+            return jnp.full((), initial_accumulator_value, sum_type(jnp.result_type(leaf)))
+
+        return ScaleByWngradState(jax.tree.map(start, params))
+
+    def scaled(gradient: jax.Array, b: jax.Array) -> jax.Array:
+        return gradient / (b + jnp.asarray(eps, b.dtype)).astype(gradient.dtype)
+
+    def grown(b: jax.Array, gradient: jax.Array, update: jax.Array) -> jax.Array:
+        # g * (g / b) overflows far later than g * g would.
+        return b + jnp.sum(gradient * update).astype(b.dtype)
+
+    def update(gradients: Any, state: ScaleByWngradState, params: Any = None) -> tuple[Any, Any]:
+        updates = jax.tree.map(scaled, gradients, state.b)
+        return updates, ScaleByWngradState(jax.tree.map(grown, state.b, gradients, updates))
+
+    return optax.GradientTransformation(init, update)
+
+
+def scale_by_wngrad(
+    initial_accumulator_value: float = 100.0, eps: float = 1e-5
+) -> optax.GradientTransformation:
+    """Divides each leaf's gradient by its Wngrad accumulator; `wngrad` without the rate and sign.
+
+    Args:
+        initial_accumulator_value: where each leaf's b starts.
+        eps: added to b before dividing.
+
+    Returns:
+        A transformation whose state is a `ScaleByWngradState`.
+    """
+    return _in_float32_or_wider(_rule(initial_accumulator_value, eps))
+
+
+def wngrad(
+    learning_rate: optax.ScalarOrSchedule,
+    initial_accumulator_value: float = 100.0,
+    eps: float = 1e-5,
+) -> optax.GradientTransformation:
+    """The Wngrad optimizer, which keeps one scalar b for each leaf, however large the leaf.
+
+        update = -learning_rate * g / (b + eps)
+        b += Σg² / (b + eps)
+
+    Both lines use the old b. Large gradients raise b, so a rate that is too high corrects itself.
+
+    Args:
+        learning_rate: a number or a schedule. The first step is that of SGD at a rate of
+            `learning_rate / initial_accumulator_value`.
+        initial_accumulator_value: where each leaf's b starts.
+        eps: added to b before dividing.
+
+    Returns:
+        An `optax.GradientTransformation`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jax_embag as je
+        >>> tx = je.optim.wngrad(1.0, initial_accumulator_value=2.0, eps=0.0)
+        >>> updates, state = tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))
+        >>> updates.tolist(), float(state[0].b)
+        ([-1.5, -2.0], 14.5)
+    """
+    return _in_float32_or_wider(
+        optax.chain(
+            _rule(initial_accumulator_value, eps), optax.scale_by_learning_rate(learning_rate)
+        )
+    )
