@@ -45,7 +45,7 @@ EMBAG_INLINE void MapRows(const Job& job, const Prefetcher<typename Ts::Id>& pre
   const auto* ids = static_cast<const typename Ts::Id*>(job.bags.ids);
   auto* out = static_cast<typename Ts::Sum*>(job.out.data);
   for (int64_t position = begin; position < end; ++position) {
-    prefetcher.Fetch(position, 0, job.table.width * sizeof *table);
+    prefetcher.Fetch(position, 0);
     const int64_t id = ids[position];
     out[position] = job.bags.Counts(id) ? value(table + id * job.table.width) : 0;
   }
@@ -54,7 +54,8 @@ EMBAG_INLINE void MapRows(const Job& job, const Prefetcher<typename Ts::Id>& pre
 template <typename Ts, int N>
 void Dots(const RowDotJob job, int64_t bag, int64_t begin, int64_t end) {
   using Sum = typename Ts::Sum;
-  const Prefetcher<typename Ts::Id> prefetcher(job.bags, job.table);
+  const Prefetcher<typename Ts::Id> prefetcher(job.bags, job.table, begin, end,
+                                               job.table.RowBytes());
   const RowFolder<Sum, N> fold_row(job.table.width);
   for (; begin < end; ++bag) {
     const int64_t bag_end = job.bags.Begin(bag + 1) < end ? job.bags.Begin(bag + 1) : end;
@@ -98,7 +99,7 @@ EMBAG_INLINE Sum Norm(const RowFolder<Sum, N>& fold_row, const Element* row, int
 template <typename Ts, int N>
 void Norms(const NormJob job, int64_t begin, int64_t end) {
   const RowFolder<typename Ts::Sum, N> fold_row(job.table.width);
-  MapRows<Ts>(job, {job.bags, job.table}, begin, end,
+  MapRows<Ts>(job, {job.bags, job.table, begin, end, job.table.RowBytes()}, begin, end,
               [&](const auto* row) { return Norm(fold_row, row, job.table.width, job.p); });
 }
 

@@ -3,42 +3,52 @@
 
 #include <cstdint>
 
-#include "ffi/common/types.h"
+#include "ffi/cpu/simd/vector.h"
 
 namespace embag::EMBAG_ISA {
-
-inline constexpr int64_t kLineBytes = 64;
 
 template <typename Id>
 class Prefetcher {
  public:
-  EMBAG_INLINE Prefetcher(const Bags& bags, const Matrix& table)
+  // Serves a loop over positions [begin, end) that reads `bytes` bytes of each row at a time.
+  EMBAG_INLINE Prefetcher(const Bags& bags, const Matrix& table, int64_t begin, int64_t end,
+                          int64_t bytes)
       : ids_(static_cast<const Id*>(bags.ids)),
         table_(reinterpret_cast<uintptr_t>(table.data)),
         row_bytes_(table.RowBytes()),
-        distance_(Distance(table.RowBytes())),
-        stop_(table.Bytes() <= kCachedBytes ? 0 : bags.End() - distance_),
-        straddles_((table_ | row_bytes_) % kLineBytes != 0) {}
+        bytes_(bytes),
+        distance_(Distance(bytes)),
+        stop_(table.Bytes() <= kCachedBytes ? INT64_MIN : end - distance_),
+        straddles_((table_ | row_bytes_) % kLineBytes != 0) {
+    for (int64_t position = begin - distance_; position < begin && position < stop_; ++position) {
+      Fetch(position, 0);
+    }
+  }
 
-  // Asks for `bytes` bytes, from `first_byte` on, of the row some way past `position`.
-  // The id is not checked: a prefetch of any address is harmless.
-  EMBAG_INLINE void Fetch(int64_t position, int64_t first_byte, int64_t bytes) const {
+  // Asks for part of the row some way past `position`. Its id is not checked, because a prefetch
+  // of any address is harmless. kBytes, if given, is a bound on `bytes` that unrolls the loop.
+  template <int64_t kBytes = 0>
+  EMBAG_INLINE void Fetch(int64_t position, int64_t first_byte) const {
     if (position >= stop_) return;
     const auto id = static_cast<uintptr_t>(ids_[position + distance_]);
     const uintptr_t start = table_ + id * row_bytes_ + first_byte;
-    _Pragma("GCC unroll 16") for (int64_t byte = 0; byte < bytes; byte += kLineBytes) {
-      Line(start + byte);
+    if constexpr (kBytes > 0) {
+      EMBAG_UNROLL for (int64_t byte = 0; byte < kBytes; byte += kLineBytes) Line(start + byte);
+    } else {
+      for (int64_t byte = 0; byte < bytes_; byte += kLineBytes) Line(start + byte);
     }
-    if (straddles_)
-      Line(start + (static_cast<uintptr_t>(bytes) < row_bytes_ ? bytes : row_bytes_) - 1);
+    if (straddles_) Line(start + bytes_ - 1);
   }
 
  private:
+  static constexpr int64_t kLineBytes = 64;
+  // On Zen 5, prefetching from a table that fits the second-level cache cost 10%.
   static constexpr int64_t kCachedBytes = 1 << 20;
 
-  EMBAG_INLINE static int64_t Distance(int64_t row_bytes) {
-    const int64_t rows = 8192 / row_bytes;
-    return rows < 4 ? 4 : rows > 32 ? 32 : rows;
+  // On Zen 5, with rows of 64 to 2048 bytes, time fell until about 16 KB or 64 rows were in flight.
+  EMBAG_INLINE static int64_t Distance(int64_t bytes) {
+    const int64_t rows = 16384 / bytes;
+    return rows < 2 ? 2 : rows > 64 ? 64 : rows;
   }
 
   EMBAG_INLINE static void Line(uintptr_t address) {
@@ -48,6 +58,7 @@ class Prefetcher {
   const Id* ids_;
   uintptr_t table_;
   uintptr_t row_bytes_;
+  int64_t bytes_;
   int64_t distance_;
   int64_t stop_;
   bool straddles_;

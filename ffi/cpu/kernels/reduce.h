@@ -33,7 +33,9 @@ __attribute__((noinline)) bool ReduceBags(const PoolJob& shared, int64_t first, 
   const auto* ids = static_cast<const typename Ts::Id*>(job.bags.ids);
   const int64_t width = job.table.width;
   const TileT tile{width < TileT::kCapacity ? width : TileT::kCapacity};
-  const Prefetcher<typename Ts::Id> prefetcher(job.bags, job.table);
+  const Prefetcher<typename Ts::Id> prefetcher(job.bags, job.table, job.bags.Begin(first),
+                                               job.bags.Begin(last),
+                                               tile.columns * sizeof(Element));
 
   bool bad = false;
   int64_t begin = job.bags.Begin(first);
@@ -42,7 +44,8 @@ __attribute__((noinline)) bool ReduceBags(const PoolJob& shared, int64_t first, 
     for (int64_t column = 0;;) {
       Reducer reducer(job, tile);
       for (int64_t position = begin; position < end; ++position) {
-        prefetcher.Fetch(position, column * sizeof(Element), TileT::kCapacity * sizeof(Element));
+        prefetcher.template Fetch<TileT::kCapacity * sizeof(Element)>(position,
+                                                                      column * sizeof(Element));
         const int64_t id = ids[position];
         if (__builtin_expect(!job.bags.Counts(id), 0)) {
           bad |= job.bags.IsBad(id);

@@ -7,6 +7,10 @@
 namespace embag::EMBAG_ISA {
 namespace {
 
+// Each pass over a wide row's tiles costs new trips to memory: on Zen 5, rows of 256 and 512 floats
+// took a third less time with 16 AVX-512 vectors in a tile than with 8.
+constexpr int kMaxSumVectors = kRegisters == 32 ? 16 : 12;
+
 template <typename Ts, typename TileT, bool kGated>
 class SumReducer {
   using Sum = typename Ts::Sum;
@@ -69,8 +73,9 @@ bool SumBags(const PoolJob& job, int64_t first, int64_t last) {
       return SumWith<true, 4>(types, job, first, last);
     });
   }
-  return WithTypes(job.table.type, job.sum_type, job.bags,
-                   [&](auto types) { return SumWith<false, 8>(types, job, first, last); });
+  return WithTypes(job.table.type, job.sum_type, job.bags, [&](auto types) {
+    return SumWith<false, kMaxSumVectors>(types, job, first, last);
+  });
 }
 
 }  // namespace embag::EMBAG_ISA

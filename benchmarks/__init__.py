@@ -1,0 +1,1 @@
+"""Times jax_embag beside plain JAX and PyTorch. Run it with `make bench`."""
