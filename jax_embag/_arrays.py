@@ -4,6 +4,7 @@ NumPy arrays stay on the host and keep their width, so that `_values` sees them 
 wrap them to 32 bits.
 """
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -68,14 +69,35 @@ def as_reals(value: Any, name: str) -> AnyArray:
     return array
 
 
-def as_table(value: Any, name: str = "table") -> AnyArray:
-    table = as_array(value, name)
-    if table.dtype not in FLOAT_TYPES:
-        swapped = " If these are the ids, the arguments are swapped: the table comes first."
+def as_floats(value: Any, name: str, hint: str = "") -> AnyArray:
+    array = as_array(value, name)
+    if array.dtype not in FLOAT_TYPES:
         raise TypeError(
-            f"{name} must be float32, bfloat16, float16 or float64, but got {describe(table)}. "
-            f"Convert it with astype.{swapped if is_integer(table.dtype) else ''}"
+            f"{name} must be float32, bfloat16, float16 or float64, but got {describe(array)}. "
+            f"Convert it with astype.{hint if is_integer(array.dtype) else ''}"
         )
+    return array
+
+
+def as_tables(value: Any, name: str) -> list[AnyArray]:
+    if (
+        isinstance(value, Mapping | str)
+        or hasattr(value, "shape")
+        or not isinstance(value, Iterable)
+    ):
+        raise TypeError(
+            f"{name} must be a list or tuple of tables, but got {type(value).__name__}. For one "
+            "table, pass [table]; the tables come before the ids."
+        )
+    tables = [as_table(table, f"{name}[{i}]") for i, table in enumerate(value)]
+    if not tables:
+        raise ValueError(f"{name} is empty, but needs at least one table.")
+    return tables
+
+
+def as_table(value: Any, name: str = "table") -> AnyArray:
+    swapped = " If these are the ids, the arguments are swapped: the table comes first."
+    table = as_floats(value, name, swapped)
     if table.ndim != 2:
         raise ValueError(
             f"{name} must have two axes, [rows, width], but got {describe(table)}. Reshape it; "

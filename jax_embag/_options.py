@@ -4,6 +4,7 @@ import dataclasses
 import operator
 from typing import Any
 
+import jax
 import numpy as np
 
 from jax_embag._arrays import is_traced
@@ -42,6 +43,17 @@ def positive(value: Any, name: str) -> float:
         raise _wrong_type(name, "a number", value)
     if not value > 0:
         raise ValueError(f"{name} must be above 0, but got {value}.")
+    return float(value)
+
+
+def hyperparameter(value: Any, name: str) -> Any:
+    """A number that is not negative, or a JAX array, as `optax.inject_hyperparams` passes."""
+    if isinstance(value, jax.Array):
+        return value
+    if _scalar_kind(value) not in ("i", "u", "f"):
+        raise _wrong_type(name, "a number", value)
+    if not value >= 0:
+        raise ValueError(f"{name} must be at least 0, but got {value}.")
     return float(value)
 
 

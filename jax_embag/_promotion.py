@@ -1,5 +1,7 @@
 """Which type a product has, and which type its sums run in."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -31,13 +33,20 @@ def product_type(a: Any, b: Any) -> DType:
     wider, and float16 with bfloat16 gives float32.
     """
     # JAX's lattice gives those answers, but has no place for floats of fewer than 16 bits.
-    first, second = jax.typeof(a), jax.typeof(b)
+    first, second = (
+        jax.typeof(type(x)() if type(x) is int else x) for x in (a, b)
+    )  # any size of int
     if all(is_float(x.dtype) and not x.weak_type for x in (first, second)):
         narrow, wide = sorted((first.dtype, second.dtype), key=lambda dtype: dtype.itemsize)
         if narrow.itemsize == 1 and narrow != wide:
             return np.dtype(wide if wide.itemsize > 1 else np.float32)
     with jax.numpy_dtype_promotion("standard"):
         return np.dtype(jnp.result_type(a, b))
+
+
+def common_type(dtypes: Iterable[DType]) -> DType:
+    """The narrowest type that holds all of these float types."""
+    return functools.reduce(lambda a, b: product_type(np.zeros(0, a), np.zeros(0, b)), dtypes)
 
 
 def sum_type(*dtypes: DType) -> DType:

@@ -1,5 +1,7 @@
 """Checks of ids and offsets whose values are known. Traced ones are left to the kernels."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from jax_embag import _messages
@@ -44,10 +46,20 @@ def check_offsets(offsets: HostArray, num_ids: int, name: str = "offsets") -> No
         raise ValueError(f"{where} is {offsets[position]}, but there are only {num_ids} ids.")
 
 
-def check_in_table(ids: HostArray, num_rows: int, name: str = "indices") -> None:
+def check_in_table(ids: HostArray, num_rows: int) -> None:
     if isinstance(num_rows, int) and (bad := _outside(ids, 0, num_rows - 1)) is not None:
-        position, where = _first(bad, name)
+        position, where = _first(bad, "indices")
         raise IndexError(_messages.id_out_of_range(where, ids[position], num_rows))
+
+
+def check_in_tables(ids: HostArray, heights: Sequence[int]) -> None:
+    """The last axis of `ids` runs over tables of these heights."""
+    if not all(isinstance(height, int) for height in heights):
+        return
+    own = np.broadcast_to(heights, ids.shape)
+    if (bad := (ids < 0) | (ids >= own)).any():
+        position, where = _first(bad, "indices")
+        raise IndexError(_messages.id_out_of_range(where, ids[position], own[position]))
 
 
 def check_fits(values: HostArray, name: str, stored: DType | None = None) -> None:

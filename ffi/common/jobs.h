@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "ffi/common/types.h"
 
@@ -38,6 +39,23 @@ struct GradientJob {
   const void* weights = nullptr;
   const void* divisors = nullptr;
   const int32_t* winners = nullptr;
+};
+
+// One id for each sample and table. `joined` has a row per sample, with the tables' rows side by
+// side: it is the result of a lookup, and the cotangent when the tables are the gradients.
+struct MultiJob {
+  const void* ids = nullptr;  // [samples, tables]
+  bool wide_ids = false;
+  std::vector<Matrix> tables;
+  Matrix joined;
+  bool poison = false;
+};
+
+// table[ids[i]] = rows[i], in place, for the ids inside the table. The last of equal ids stays.
+struct PutJob {
+  Bags bags;
+  Matrix table;
+  Matrix rows;
 };
 
 // out[i] = <table[ids[i]], cotangent[bag]> / divisors[bag], or zero if the id does not count.

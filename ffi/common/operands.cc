@@ -70,13 +70,23 @@ Float SumType(Buffers... buffers) {
   return ((buffers.element_type() == DataType::F64) || ...) ? Float::kF64 : Float::kF32;
 }
 
+bool AreWide(Buffer ids) {
+  const DataType type = ids.element_type();
+  Require(type == DataType::S32 || type == DataType::S64, "ids", "be int32 or int64");
+  return type == DataType::S64;
+}
+
+void RequireLimits(int64_t num_ids, int64_t num_bags, int64_t num_rows) {
+  Require(num_ids <= kMaxIds && num_bags <= kMaxIds, "a call",
+          "have at most 2^31 - 2 ids and as many bags");
+  Require(num_rows <= kMaxRows, "a table", "have at most 2^32 - 1 rows");
+}
+
 Bags AsBags(const BagOperands& operands, int64_t num_rows) {
   const auto shape = operands.ids.dimensions();
   Bags bags;
   bags.ids = operands.ids.untyped_data();
-  bags.wide_ids = operands.ids.element_type() == DataType::S64;
-  Require(bags.wide_ids || operands.ids.element_type() == DataType::S32, "ids",
-          "be int32 or int64");
+  bags.wide_ids = AreWide(operands.ids);
   bags.num_ids = Size(operands.ids);
   if (Size(operands.offsets) == 0) {
     Require(shape.size() == 2, "ids", "have two axes when there are no offsets");
@@ -87,9 +97,7 @@ Bags AsBags(const BagOperands& operands, int64_t num_rows) {
     bags.num_bags = Size(operands.offsets) - 1;
     bags.offsets = AsInt32(operands.offsets, "offsets", bags.num_bags + 1);
   }
-  Require(bags.num_ids <= kMaxIds && bags.num_bags <= kMaxIds, "a call",
-          "have at most 2^31 - 2 ids and as many bags");
-  Require(0 <= num_rows && num_rows <= kMaxRows, "the table", "have at most 2^32 - 1 rows");
+  RequireLimits(bags.num_ids, bags.num_bags, num_rows);
   bags.num_rows = num_rows;
   bags.has_padding = operands.has_padding;
   if (operands.has_padding) bags.padding = operands.padding;
@@ -147,6 +155,36 @@ GradientJob MakeMaxGradientJob(const BagOperands& bags, Buffer cotangent, Buffer
                                Buffer out) {
   GradientJob job = MakeGradientJob(bags, cotangent, out, SumType(cotangent, out));
   job.winners = AsInt32(winners, "winners", Size(cotangent));
+  return job;
+}
+
+MultiJob MakeMultiJob(Buffer ids, const std::vector<Buffer>& tables, Buffer joined, bool poison) {
+  MultiJob job{ids.untyped_data(), AreWide(ids), {}, AsMatrix(joined, "the joined rows"), poison};
+  const auto shape = ids.dimensions();
+  Require(shape.size() == 2 && shape[0] == job.joined.rows &&
+              shape[1] == static_cast<int64_t>(tables.size()),
+          "ids", "have a row per sample and a column per table");
+  int64_t width = 0;
+  for (const Buffer& buffer : tables) {
+    const Matrix& table = job.tables.emplace_back(AsMatrix(buffer, "a table"));
+    RequireLimits(shape[0], shape[0], table.rows);
+    Require(table.type == job.joined.type, "a table", "have the joined rows' type");
+    width += table.width;
+  }
+  Require(width == job.joined.width, "the joined rows", "be as wide as the tables together");
+  return job;
+}
+
+PutJob MakePutJob(const BagOperands& bags, Buffer table, Buffer rows, Buffer out) {
+  PutJob job;
+  job.table = AsMatrix(out, "the result");
+  Require(table.size_bytes() == out.size_bytes() &&
+              (Size(out) == 0 || table.untyped_data() == job.table.data),
+          "the result", "alias the table");
+  job.bags = AsBags(bags, job.table.rows);
+  Require(!job.bags.offsets && job.bags.bag_size == 1, "ids", "be one column");
+  job.rows = AsPooled(rows, "the rows", job.bags, job.table);
+  Require(job.rows.type == job.table.type, "the rows", "have the table's type");
   return job;
 }
 

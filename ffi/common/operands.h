@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "ffi/common/jobs.h"
 #include "xla/ffi/api/ffi.h"
@@ -28,6 +29,8 @@ GradientJob MakeSumGradientJob(const BagOperands& bags, Buffer cotangent, Buffer
                                Buffer divisors, Buffer out);
 GradientJob MakeMaxGradientJob(const BagOperands& bags, Buffer cotangent, Buffer winners,
                                Buffer out);
+MultiJob MakeMultiJob(Buffer ids, const std::vector<Buffer>& tables, Buffer joined, bool poison);
+PutJob MakePutJob(const BagOperands& bags, Buffer table, Buffer rows, Buffer out);
 RowDotJob MakeRowDotJob(const BagOperands& bags, Buffer table, Buffer cotangent, Buffer divisors,
                         Buffer out);
 NormJob MakeNormJob(const BagOperands& bags, Buffer table, Buffer out, double p);

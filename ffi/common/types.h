@@ -26,16 +26,22 @@ EMBAG_INLINE constexpr int64_t SizeOf(Float type) {
   return type == Float::kF64 ? 8 : type == Float::kF32 ? 4 : 2;
 }
 
-// A row-major matrix. A vector is one column, and an absent operand has no data.
+// A row-major matrix. A vector is one column.
 struct Matrix {
   void* data = nullptr;
   Float type = Float::kF32;
   int64_t rows = 0;
   int64_t width = 0;
+  int64_t stride = width;  // more than the width for some of the columns of a wider matrix
 
   EMBAG_INLINE int64_t RowBytes() const { return width * SizeOf(type); }
   EMBAG_INLINE int64_t Bytes() const { return rows * RowBytes(); }
-  EMBAG_INLINE char* Row(int64_t row) const { return static_cast<char*>(data) + row * RowBytes(); }
+  EMBAG_INLINE char* Row(int64_t row, int64_t column = 0) const {
+    return static_cast<char*>(data) + (row * stride + column) * SizeOf(type);
+  }
+  EMBAG_INLINE Matrix Block(int64_t row, int64_t column, int64_t height, int64_t columns) const {
+    return {Row(row, column), type, height, columns, stride};
+  }
 };
 
 // Which ids belong to which bag, and which of them count.

@@ -1,13 +1,15 @@
 # embag_cpu knows nothing of XLA or Python; the module below adds both.
 add_library(embag_cpu STATIC
   isa.cc memory.cc parallel.cc
-  ops/counts.cc ops/gradient.cc ops/per_id.cc ops/pool.cc ops/transpose.cc)
+  ops/counts.cc ops/gradient.cc ops/multi.cc ops/per_id.cc ops/pool.cc ops/put.cc ops/transpose.cc)
 find_package(Threads REQUIRED)
 target_link_libraries(embag_cpu PUBLIC embag_options Threads::Threads)
 
 # Compiles the kernels once more, in a namespace of their own, with the given flags.
 function(embag_add_isa isa)
-  add_library(embag_${isa} OBJECT kernels/max.cc kernels/per_id.cc kernels/store.cc kernels/sum.cc)
+  add_library(embag_${isa} OBJECT
+    kernels/copy.cc kernels/max.cc kernels/per_id.cc kernels/scatter.cc kernels/store.cc
+    kernels/sum.cc)
   target_link_libraries(embag_${isa} PRIVATE embag_options)
   target_compile_definitions(embag_${isa} PRIVATE
     EMBAG_ISA=${isa} EMBAG_ISA_HEADER="ffi/cpu/simd/${isa}.h")

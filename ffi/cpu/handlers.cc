@@ -3,6 +3,7 @@
 #include <new>
 #include <stdexcept>
 #include <utility>
+#include <vector>
 
 #include "ffi/common/operands.h"
 #include "ffi/cpu/ops/ops.h"
@@ -23,6 +24,12 @@ class XlaThreads final : public Threads {
  private:
   ffi::ThreadPool& pool_;
 };
+
+template <typename T>
+T ValueOf(ffi::ErrorOr<T> decoded) {
+  if (decoded.has_error()) throw std::invalid_argument(decoded.error().message());
+  return decoded.value();
+}
 
 void* ScratchFor(const Bags& bags, Buffer scratch) {
   return Scratch(scratch, (bags.num_ids + 1) * kScratchBytesPerId);
@@ -68,54 +75,88 @@ void Sizes(Threads&, const BagOperands& bags, Buffer height, Result out) {
   BagSizes(MakeBagSizeJob(bags, height, *out));
 }
 
-// The start of every binding: what Guarded turns into Threads and BagOperands.
-auto BindBags() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
-      .Arg<Buffer>()
-      .Arg<Buffer>()
-      .Attr<bool>("has_padding")
-      .Attr<int64_t>("padding");
+void Put(Threads&, const BagOperands& bags, Buffer table, Buffer rows, Result out) {
+  PutRows(MakePutJob(bags, table, rows, *out));
+}
+
+void Multi(Threads& threads, Buffer ids, ffi::RemainingArgs rest, Result out, bool poison) {
+  std::vector<Buffer> tables;
+  for (size_t i = 0; i < rest.size(); ++i) tables.push_back(ValueOf(rest.get<Buffer>(i)));
+  MultiLookup(MakeMultiJob(ids, tables, *out, poison), threads);
+}
+
+void MultiTranspose(Threads& threads, Buffer ids, Buffer cotangent, Result scratch,
+                    ffi::RemainingRets rest) {
+  std::vector<Buffer> tables;
+  for (size_t i = 0; i < rest.size(); ++i) tables.push_back(*ValueOf(rest.get<Buffer>(i)));
+  const MultiJob job = MakeMultiJob(ids, tables, cotangent, false);
+  const int64_t bytes = tables.size() * (job.joined.rows + 1) * kMultiScratchBytesPerId;
+  MultiGradient(job, Scratch(*scratch, bytes), threads);
 }
 
 // An exception that reached XLA would end the process.
+template <typename F>
+ffi::Error Guard(ffi::ThreadPool& pool, F operation) {
+  try {
+    XlaThreads threads(pool);
+    operation(threads);
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("jax_embag: ") + error.what());
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "jax_embag: out of memory for partial sums"};
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jax_embag: ") + error.what());
+  }
+}
+
 template <auto kOperation>
-struct Guarded {
+struct OnFields {
   template <typename... Rest>
-  ffi::Error operator()(ffi::ThreadPool pool, Buffer ids, Buffer offsets, bool has_padding,
-                        int64_t padding, Rest... rest) const {
-    try {
-      XlaThreads threads(pool);
-      kOperation(threads, BagOperands{ids, offsets, has_padding, padding}, rest...);
-      return ffi::Error::Success();
-    } catch (const std::invalid_argument& error) {
-      return ffi::Error::InvalidArgument(std::string("jax_embag: ") + error.what());
-    } catch (const std::bad_alloc&) {
-      return {ffi::ErrorCode::kResourceExhausted, "jax_embag: out of memory for partial sums"};
-    } catch (const std::exception& error) {
-      return ffi::Error::Internal(std::string("jax_embag: ") + error.what());
-    }
+  ffi::Error operator()(ffi::ThreadPool pool, Rest... rest) const {
+    return Guard(pool, [&](Threads& threads) { kOperation(threads, rest...); });
   }
 };
 
+template <auto kOperation>
+struct OnBags {
+  template <typename... Rest>
+  ffi::Error operator()(ffi::ThreadPool pool, Buffer ids, Buffer offsets, bool has_padding,
+                        int64_t padding, Rest... rest) const {
+    const BagOperands bags{ids, offsets, has_padding, padding};
+    return Guard(pool, [&](Threads& threads) { kOperation(threads, bags, rest...); });
+  }
+};
+
+auto BindIds() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Buffer>(); }
+
+auto BindBags() {
+  return BindIds().Arg<Buffer>().Attr<bool>("has_padding").Attr<int64_t>("padding");
+}
+
 XLA_FFI_DEFINE_HANDLER(
-    kSum, Guarded<Sum>{},
+    kSum, OnBags<Sum>{},
     BindBags().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Attr<bool>("poison"));
 XLA_FFI_DEFINE_HANDLER(
-    kMax, Guarded<Max>{},
+    kMax, OnBags<Max>{},
     BindBags().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>().Attr<bool>("poison"));
 XLA_FFI_DEFINE_HANDLER(
-    kSumGradient, Guarded<SumGradient>{},
+    kSumGradient, OnBags<SumGradient>{},
     BindBags().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>());
-XLA_FFI_DEFINE_HANDLER(kMaxGradient, Guarded<MaxGradient>{},
+XLA_FFI_DEFINE_HANDLER(kMaxGradient, OnBags<MaxGradient>{},
                        BindBags().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>());
-XLA_FFI_DEFINE_HANDLER(kDots, Guarded<Dots>{},
+XLA_FFI_DEFINE_HANDLER(kDots, OnBags<Dots>{},
                        BindBags().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>());
-XLA_FFI_DEFINE_HANDLER(kNorms, Guarded<Norms>{},
+XLA_FFI_DEFINE_HANDLER(kNorms, OnBags<Norms>{},
                        BindBags().Arg<Buffer>().Ret<Buffer>().Attr<double>("p"));
-XLA_FFI_DEFINE_HANDLER(kCounts, Guarded<Counts>{},
+XLA_FFI_DEFINE_HANDLER(kCounts, OnBags<Counts>{},
                        BindBags().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>());
-XLA_FFI_DEFINE_HANDLER(kSizes, Guarded<Sizes>{}, BindBags().Arg<Buffer>().Ret<Buffer>());
+XLA_FFI_DEFINE_HANDLER(kSizes, OnBags<Sizes>{}, BindBags().Arg<Buffer>().Ret<Buffer>());
+XLA_FFI_DEFINE_HANDLER(kPut, OnBags<Put>{}, BindBags().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>());
+XLA_FFI_DEFINE_HANDLER(kMulti, OnFields<Multi>{},
+                       BindIds().RemainingArgs().Ret<Buffer>().Attr<bool>("poison"));
+XLA_FFI_DEFINE_HANDLER(kMultiTranspose, OnFields<MultiTranspose>{},
+                       BindIds().Arg<Buffer>().Ret<Buffer>().RemainingRets());
 
 }  // namespace
 
@@ -129,6 +170,9 @@ std::map<std::string, XLA_FFI_Handler*> CpuHandlers() {
       {"jax_embag_id_norms", kNorms},
       {"jax_embag_id_counts", kCounts},
       {"jax_embag_bag_sizes", kSizes},
+      {"jax_embag_put_rows", kPut},
+      {"jax_embag_multi_take", kMulti},
+      {"jax_embag_multi_take_transpose", kMultiTranspose},
   };
 }
 

@@ -23,4 +23,5 @@ NB_MODULE(_cpu, module) {
   module.def("select_isa", embag::SelectIsa);
   module.def("enable_huge_pages", embag::EnableHugePages);
   module.attr("SCRATCH_BYTES_PER_ID") = embag::kScratchBytesPerId;
+  module.attr("MULTI_SCRATCH_BYTES_PER_ID") = embag::kMultiScratchBytesPerId;
 }

@@ -5,6 +5,7 @@
 #include <cfenv>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <memory>
 #include <mutex>
 #include <new>
@@ -33,7 +34,12 @@ class Batch {
 
   void Work() {
     for (int64_t i = next_++; i < count_; i = next_++) {
-      task_(i);
+      try {
+        task_(i);
+      } catch (...) {
+        const std::lock_guard<std::mutex> lock(mutex_);
+        error_ = std::current_exception();
+      }
       if (--unfinished_ == 0) {
         const std::lock_guard<std::mutex> lock(mutex_);
         finished_.notify_one();
@@ -53,9 +59,9 @@ class Batch {
   void Wait() {
     const auto deadline = std::chrono::steady_clock::now() + kSpin;
     while (unfinished_ > 0 && std::chrono::steady_clock::now() < deadline) continue;
-    if (unfinished_ == 0) return;
     std::unique_lock<std::mutex> lock(mutex_);
     finished_.wait(lock, [this] { return unfinished_ == 0; });
+    if (error_) std::rethrow_exception(error_);
   }
 
  private:
@@ -64,6 +70,7 @@ class Batch {
   std::atomic<int64_t> next_{0};
   std::atomic<int64_t> unfinished_;
   std::fenv_t environment_;
+  std::exception_ptr error_;
   std::mutex mutex_;
   std::condition_variable finished_;
 };

@@ -21,9 +21,9 @@ inline constexpr int64_t kBytesPerStep = 64;
 // How many tasks to split `bytes` of work into, so that threads that start late still balance.
 int64_t TaskCount(const Threads& threads, int64_t bytes);
 
-// Calls task(0) to task(count - 1), which must not throw, and returns when all are done. Wakes
-// only as many threads as `bytes` of work pays for. The caller takes tasks too and never waits
-// for one that has not started, so it may itself be running on the pool.
+// Calls task(0) to task(count - 1) and returns when all are done, or rethrows what one threw.
+// Wakes only as many threads as `bytes` of work pays for. The caller takes tasks too and never
+// waits for one that has not started, so it may itself be a task or run on the pool.
 void ParallelFor(Threads& threads, int64_t bytes, int64_t count,
                  const std::function<void(int64_t)>& task);
 

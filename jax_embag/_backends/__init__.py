@@ -1,1 +1,1 @@
-"""Two implementations of every kernel, `native` and `pure`, with the same signatures."""
+"""The kernels twice, as `native` calls and in `pure` JAX, and the choice between them."""

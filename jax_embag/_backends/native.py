@@ -21,12 +21,14 @@ def _call(
     results: Sequence[_Result],
     *,
     sorts: bool = False,
+    aliases: dict[int, int] | None = None,
     **attributes: Any,
 ) -> Sequence[jax.Array]:
     # Scratch is a result that nothing reads, so XLA allocates it and counts it as temporary.
     scratch = _Result((matrix.ids.size + 1, selection.cpu.SCRATCH_BYTES_PER_ID), np.uint8)
     absent = jnp.zeros(0, np.float32)
-    return jax.ffi.ffi_call(f"jax_embag_{kernel}", [*results, scratch] if sorts else results)(
+    results = [*results, scratch] if sorts else results
+    return jax.ffi.ffi_call(f"jax_embag_{kernel}", results, input_output_aliases=aliases)(
         *(absent if x is None else x for x in (matrix.ids, matrix.offsets, *operands)),
         has_padding=matrix.padding is not None,
         padding=np.int64(matrix.padding or 0),
@@ -106,6 +108,25 @@ def id_counts(matrix: BagMatrix) -> jax.Array:
 
 def bag_sizes(matrix: BagMatrix) -> jax.Array:
     return _call("bag_sizes", matrix, [_height(matrix)], [_Result((matrix.num_bags,), np.int32)])[0]
+
+
+def put_rows(matrix: BagMatrix, table: jax.Array, rows: jax.Array) -> jax.Array:
+    out = _Result(table.shape, table.dtype)
+    return _call("put_rows", matrix, [table, rows], [out], aliases={2: 0})[0]
+
+
+def multi_take(ids: jax.Array, tables: Sequence[jax.Array], *, poison: bool) -> jax.Array:
+    out = _Result((ids.shape[0], sum(table.shape[1] for table in tables)), tables[0].dtype)
+    return jax.ffi.ffi_call("jax_embag_multi_take", out)(ids, *tables, poison=poison)
+
+
+def multi_take_transpose(
+    ids: jax.Array, cotangent: jax.Array, *, shapes: Sequence[tuple[int, ...]]
+) -> Sequence[jax.Array]:
+    per_id = selection.cpu.MULTI_SCRATCH_BYTES_PER_ID
+    scratch = _Result((len(shapes), ids.shape[0] + 1, per_id), np.uint8)
+    results = [scratch, *(_Result(shape, cotangent.dtype) for shape in shapes)]
+    return jax.ffi.ffi_call("jax_embag_multi_take_transpose", results)(ids, cotangent)[1:]
 
 
 def _height(matrix: BagMatrix) -> jax.Array:

@@ -3,7 +3,6 @@
 These gather a row for every id, and leave it to XLA whether that array is ever stored.
 """
 
-import math
 from collections.abc import Sequence
 
 import jax
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_embag._backends.matrix import BagMatrix
+from jax_embag._norms import row_norms
 from jax_embag._types import DType
 
 _NO_RANK = np.iinfo(np.int32).max
@@ -153,12 +153,7 @@ def pick_transpose(
 
 
 def id_norms(matrix: BagMatrix, table: jax.Array, *, p: float, dtype: DType) -> jax.Array:
-    magnitudes = jnp.abs(_take(table, matrix.ids).astype(dtype))
-    norms = magnitudes.max(axis=-1, initial=0)
-    if not math.isinf(p):
-        # Dividing by the largest element first keeps the powers from overflowing or vanishing.
-        unit = jnp.where((norms > 0) & jnp.isfinite(norms), norms, 1)
-        norms = unit * ((magnitudes / unit[..., None]) ** p).sum(axis=-1) ** (1 / p)
+    norms = row_norms(_take(table, matrix.ids).astype(dtype), p)
     return jnp.where(matrix.counting(), norms, 0)
 
 

@@ -10,6 +10,7 @@ import jax
 from jax_embag._backends.matrix import BagMatrix
 from jax_embag._primitives import maxima, sums
 from jax_embag._primitives.kernel import Kernel, Operands
+from jax_embag._primitives.rules import jvp_of_perturbed
 from jax_embag._types import DType
 
 
@@ -59,12 +60,7 @@ def _differentiated_by(function: Callable[..., jax.Array], kernel: Kernel) -> Ke
     """
 
     def jvp(matrix: BagMatrix, operands: Operands, tangents: Operands, *, dtype: DType) -> Any:
-        def of_perturbed(*perturbed: jax.Array | None) -> jax.Array:
-            merged = (x if p is None else p for x, p in zip(operands, perturbed, strict=True))
-            return function(dtype, matrix, *merged)
-
-        primals = [None if t is None else x for x, t in zip(operands, tangents, strict=True)]
-        return jax.jvp(of_perturbed, primals, list(tangents))
+        return jvp_of_perturbed(functools.partial(function, dtype, matrix), operands, tangents)
 
     twin = dataclasses.replace(kernel, name=f"{kernel.name}_with_vjp")
     twin.define_jvp(jvp)

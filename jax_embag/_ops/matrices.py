@@ -6,14 +6,12 @@ import numpy as np
 
 from jax_embag import _values
 from jax_embag._backends.matrix import BagMatrix
+from jax_embag._norms import norm_scales
 from jax_embag._options import Options
 from jax_embag._primitives import statistics, sums
 from jax_embag._primitives.guard import guarded
 from jax_embag._promotion import canonical
 from jax_embag._types import AnyArray, DType, HostArray
-
-# Added to a norm before dividing by it, as PyTorch does.
-_NORM_EPSILON = 1e-7
 
 
 def check_ids(ids: AnyArray, num_rows: int, poison: bool, used: slice | None = slice(None)) -> None:
@@ -51,19 +49,19 @@ def make_matrix(
     )
 
 
-def norm_scales(
-    matrix: BagMatrix, table: jax.Array, max_norm: float, p: float, dtype: DType
-) -> jax.Array:
-    """For each id, the factor that brings its row within `max_norm`."""
-    norms = statistics.id_norms(matrix, jax.lax.stop_gradient(table), p=p, dtype=dtype)
-    return jnp.where(norms > max_norm, max_norm / (norms + _NORM_EPSILON), 1)
+def single_ids(ids: jax.Array, num_rows: int, options: Options, native: bool) -> BagMatrix:
+    """A bag for each id."""
+    matrix = make_matrix(ids, None, num_rows, options, native)
+    return matrix.replace(ids=matrix.ids.reshape(ids.size, 1))
 
 
 def with_scales(matrix: BagMatrix, table: jax.Array, options: Options, dtype: DType) -> BagMatrix:
     """Applies `max_norm`, which the table's gradient ignores, and `scale_grad_by_freq`."""
     scales = gradient_scales = None
     if options.max_norm is not None:
-        scales = norm_scales(matrix, table, options.max_norm, options.norm_type, dtype)
+        frozen = jax.lax.stop_gradient(table)
+        norms = statistics.id_norms(matrix, frozen, p=options.norm_type, dtype=dtype)
+        scales = norm_scales(norms, options.max_norm)
     if options.scale_grad_by_freq:
         gradient_scales = 1 / jnp.maximum(statistics.id_counts(matrix), 1).astype(dtype)
     return matrix.replace(scales=scales, gradient_scales=gradient_scales)

@@ -1,6 +1,7 @@
 """Reports bad ids and offsets under `checkify`, and costs nothing without it."""
 
 import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,49 +12,73 @@ from jax.interpreters import batching, mlir
 
 from jax_embag import _compat, _messages
 from jax_embag._backends.matrix import BagMatrix
+from jax_embag._primitives.rules import batch_size, to_front
+
+_Check = Callable[[Any, Sequence[jax.Array]], None]
 
 
-def guarded(matrix: BagMatrix, name: str = "indices") -> BagMatrix:
-    """The same matrix, whose ids may still have the caller's shape. `name` is their argument."""
-    if not _HAS_CHECKIFY_RULE:
-        _check(matrix, name)
-        return matrix
+def guarded(matrix: BagMatrix) -> BagMatrix:
+    """The same matrix. Its ids may still have the caller's shape."""
     leaves, tree = jax.tree.flatten(matrix)
-    leaves = _compat.vary_together(leaves)
-    return matrix.replace(ids=_guard_p.bind(*leaves, tree=tree, name=name, batch_axes=0))
+    return matrix.replace(ids=_guard(_check_matrix, tree, leaves))
 
 
-def _check(matrix: BagMatrix, name: str) -> None:
+def guarded_fields(ids: jax.Array, heights: tuple[int, ...]) -> jax.Array:
+    """The same ids, whose last axis runs over tables of these heights."""
+    return _guard(_check_fields, heights, [ids])
+
+
+def _check_matrix(tree: Any, leaves: Sequence[jax.Array]) -> None:
+    matrix: BagMatrix = tree.unflatten(leaves)
     if matrix.offsets is not None:
         checkify.debug_check(
             matrix.offsets_are_valid(),
             "offsets must start at 0, never decrease, and not pass the number of ids.",
         )
-    if matrix.poison and matrix.ids.size != 0:
-        bad = matrix.bad().ravel()
-        first = jnp.argmax(bad)
-        checkify.debug_check(
-            ~bad.any(),
-            _messages.id_out_of_range(name + "{position}", "{value}", "{num_rows}"),
-            position=jnp.array(jnp.unravel_index(first, matrix.ids.shape), first.dtype),
-            value=matrix.ids.ravel()[first],
-            num_rows=jnp.asarray(matrix.num_rows),
-        )
+    if matrix.poison:
+        heights = jnp.full(matrix.ids.shape, matrix.num_rows, matrix.ids.dtype)
+        _report_first(matrix.bad(), matrix.ids, heights)
 
 
-def _check_batch(*leaves: jax.Array, tree: Any, name: str, batch_axes: int) -> jax.Array:
-    check = functools.partial(_check, name=name)
+def _check_fields(heights: tuple[int, ...], leaves: Sequence[jax.Array]) -> None:
+    (ids,) = leaves
+    own = jnp.broadcast_to(jnp.array(heights, ids.dtype), ids.shape)
+    _report_first((ids < 0) | (ids >= own), ids, own)
+
+
+def _report_first(bad: jax.Array, ids: jax.Array, heights: jax.Array) -> None:
+    if ids.size == 0:
+        return
+    first = jnp.argmax(bad.ravel())
+    checkify.debug_check(
+        ~bad.any(),
+        _messages.id_out_of_range("indices{position}", "{value}", "{num_rows}"),
+        position=jnp.array(jnp.unravel_index(first, ids.shape), first.dtype),
+        value=ids.ravel()[first],
+        num_rows=heights.ravel()[first],
+    )
+
+
+def _guard(check: _Check, settings: Hashable, arrays: list[jax.Array]) -> jax.Array:
+    bind = _guard_p.bind if _HAS_CHECKIFY_RULE else _run_check
+    ids: jax.Array = bind(
+        *_compat.vary_together(arrays), check=check, settings=settings, batch_axes=0
+    )
+    return ids
+
+
+def _run_check(*arrays: jax.Array, check: _Check, settings: Hashable, batch_axes: int) -> jax.Array:
+    batched: Callable[..., None] = functools.partial(check, settings)
     for _ in range(batch_axes):
-        check = jax.vmap(check)
-    check(tree.unflatten(leaves))
-    return leaves[0]
+        batched = jax.vmap(batched)
+    batched(arrays)
+    return arrays[0]
 
 
-def _batch(leaves: Any, axes: Any, *, batch_axes: int, **params: Any) -> tuple[jax.Array, int]:
-    pairs = list(zip(leaves, axes, strict=True))
-    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
-    leaves = [batching.bdim_at_front(x, axis, size) for x, axis in pairs]
-    return _guard_p.bind(*leaves, batch_axes=batch_axes + 1, **params), 0
+def _batch(arrays: Any, axes: Any, *, batch_axes: int, **params: Any) -> tuple[jax.Array, int]:
+    size = batch_size(arrays, axes)
+    arrays = [to_front(x, axis, size) for x, axis in zip(arrays, axes, strict=True)]
+    return _guard_p.bind(*arrays, batch_axes=batch_axes + 1, **params), 0
 
 
 # It returns the ids, its first operand, so that it lives for as long as the lookup does.
@@ -62,4 +87,4 @@ _guard_p.def_impl(lambda ids, *_, **__: ids)
 _guard_p.def_abstract_eval(lambda ids, *_, **__: ids)
 mlir.register_lowering(_guard_p, lambda _, ids, *__, **___: [ids])
 batching.primitive_batchers[_guard_p] = _batch
-_HAS_CHECKIFY_RULE = _compat.define_checkify_rule(_guard_p, _check_batch)
+_HAS_CHECKIFY_RULE = _compat.define_checkify_rule(_guard_p, _run_check)

@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jax_embag import _compat
 from jax_embag._backends.matrix import BagMatrix
 from jax_embag._primitives import folding
+from jax_embag._primitives.rules import batch_size, run_eagerly, to_front
 
 Operands = Sequence[Any]
 
@@ -63,7 +64,7 @@ class Kernel:
     def __post_init__(self) -> None:
         self.primitive = primitive = Primitive(f"jax_embag_{self.name}")
         primitive.multiple_results = True
-        primitive.def_impl(self._run)
+        primitive.def_impl(functools.partial(run_eagerly, primitive))
         primitive.def_abstract_eval(self._result_avals)
         batching.primitive_batchers[primitive] = self._batch
         mlir.register_lowering(primitive, functools.partial(self._lower, "other"))
@@ -111,10 +112,6 @@ class Kernel:
 
         ad.primitive_transposes[self.primitive] = flat_rule
 
-    def _run(self, *leaves: jax.Array, **params: Any) -> Any:
-        with jax.disable_jit(False):
-            return _bind_compiled(self.primitive, tuple(params.items()), *leaves)
-
     def _result_avals(self, *avals: Any, tree: Any, **params: Any) -> list[Any]:
         matrix, *operands = tree.unflatten(avals)
         width = operands[0].shape[1] if operands else None
@@ -143,22 +140,19 @@ class Kernel:
         return mlir.lower_fun(implementation, multiple_results=True)(context, *values)
 
     def _batch(self, leaves: Operands, axes: Operands, *, tree: Any, **params: Any) -> Any:
-        size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
+        size = batch_size(leaves, axes)
         matrix, *operands = tree.unflatten(leaves)
-        matrix_axes, *operand_axes = tree.unflatten([-1 if axis is None else axis for axis in axes])
-
-        def to_front(x: jax.Array, axis: int) -> jax.Array:
-            return jnp.broadcast_to(x, (size, *x.shape)) if axis < 0 else jnp.moveaxis(x, axis, 0)
+        matrix_axes, *operand_axes = tree.unflatten(axes)
+        batched = jax.tree.map(functools.partial(to_front, size=size), matrix, matrix_axes)
 
         stack_tables = self.mixes_bags or Role.TABLE in self.results
         folded = []
         for role, x, axis in zip(self.operands, operands, operand_axes, strict=True):
-            if x is None or (role is Role.TABLE and axis < 0):
+            if x is None or (role is Role.TABLE and axis is None):
                 folded.append(x)
             else:
-                folded.append(folding.merge(to_front(x, axis)))
+                folded.append(folding.merge(to_front(x, axis, size)))
                 stack_tables |= role is Role.TABLE
-        batched = jax.tree.map(to_front, matrix, matrix_axes)
         outputs = self.bind(folding.fold(batched, stack_tables=stack_tables), folded, params)
 
         element = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batched)
@@ -171,8 +165,3 @@ class Kernel:
                 result = jnp.where(valid[:, None, None], result, jnp.nan)
             results.append(result)
         return results, [0] * len(results)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _bind_compiled(primitive: Primitive, params: Any, *leaves: jax.Array) -> Any:
-    return primitive.bind(*leaves, **dict(params))

@@ -1,12 +1,12 @@
 """Wngrad: gradient descent whose step shrinks by one running scalar for each leaf."""
 
-import numbers
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from jax_embag._options import hyperparameter
 from jax_embag._promotion import sum_type
 
 
@@ -34,15 +34,11 @@ def _in_float32_or_wider(inner: optax.GradientTransformation) -> optax.GradientT
 
 
 def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransformation:
-    # Under inject_hyperparams these are arrays, perhaps traced.
-    settings = {"initial_accumulator_value": initial_accumulator_value, "eps": eps}
-    known = {name: x for name, x in settings.items() if not isinstance(x, jax.Array)}
-    for name, value in known.items():
-        if not isinstance(value, numbers.Real):
-            raise TypeError(f"{name} must be a number, but got {value!r}.")
-        if not value >= 0:
-            raise ValueError(f"{name} must be at least 0, but got {value}.")
-    if len(known) == 2 and initial_accumulator_value + eps == 0:
+    initial_accumulator_value = hyperparameter(
+        initial_accumulator_value, "initial_accumulator_value"
+    )
+    eps = hyperparameter(eps, "eps")
+    if all(isinstance(x, float) and x == 0 for x in (initial_accumulator_value, eps)):
         raise ValueError(
             "initial_accumulator_value and eps are both 0, so the first step would divide by "
             "zero. Raise one of them."

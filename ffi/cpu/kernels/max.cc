@@ -3,6 +3,7 @@
 #include "ffi/cpu/kernels/kernels.h"
 #include "ffi/cpu/kernels/reduce.h"
 #include "ffi/cpu/kernels/store.h"
+#include "ffi/cpu/kernels/weights.h"
 
 namespace embag::EMBAG_ISA {
 namespace {

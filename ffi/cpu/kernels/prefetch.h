@@ -15,7 +15,7 @@ class Prefetcher {
                           int64_t bytes)
       : ids_(static_cast<const Id*>(bags.ids)),
         table_(reinterpret_cast<uintptr_t>(table.data)),
-        row_bytes_(table.RowBytes()),
+        row_bytes_(table.stride * SizeOf(table.type)),
         bytes_(bytes),
         distance_(Distance(bytes)),
         stop_(table.Bytes() <= kCachedBytes ? INT64_MIN : end - distance_),

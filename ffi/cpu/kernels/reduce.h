@@ -11,20 +11,6 @@
 
 namespace embag::EMBAG_ISA {
 
-// Absent weights read as ones without a branch, since the mask keeps every read on one element.
-template <typename Sum>
-class Weights {
- public:
-  EMBAG_INLINE explicit Weights(const void* weights)
-      : values_(weights ? static_cast<const Sum*>(weights) : &kOne), mask_(weights ? -1 : 0) {}
-  EMBAG_INLINE Sum operator[](int64_t position) const { return values_[position & mask_]; }
-
- private:
-  static constexpr Sum kOne = 1;
-  const Sum* values_;
-  int64_t mask_;
-};
-
 template <typename Ts, typename TileT, typename Reducer>
 __attribute__((noinline)) bool ReduceBags(const PoolJob& shared, int64_t first, int64_t last) {
   using Element = typename Ts::Element;
@@ -51,7 +37,7 @@ __attribute__((noinline)) bool ReduceBags(const PoolJob& shared, int64_t first, 
           bad |= job.bags.IsBad(id);
           continue;
         }
-        const int64_t element = id * width + column;
+        const int64_t element = id * job.table.stride + column;
         reducer.Add(table + element, element, position, position - begin);
       }
       reducer.Finish(bag, column);

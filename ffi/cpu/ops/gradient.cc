@@ -1,7 +1,11 @@
-// The table's dense gradient: zeros, then a sum of cotangent rows for each row that is named.
+// The table's dense gradient. In general the ids are sorted, and each named row is then one sum in
+// registers. Where the sort would cost more than the sums, cotangents are added where they belong.
+// Which way is taken follows from the sizes alone.
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
+#include "ffi/cpu/isa.h"
 #include "ffi/cpu/memory.h"
 #include "ffi/cpu/ops/offsets.h"
 #include "ffi/cpu/ops/ops.h"
@@ -9,6 +13,18 @@
 
 namespace embag {
 namespace {
+
+// On Zen 5, sorting takes about 7 ns an id. So does adding a row of kNarrowBytes to memory, or
+// clearing kClearedBytesPerId of the result, which the sort runs beside.
+constexpr int64_t kNarrowBytes = 256;
+constexpr int64_t kClearedBytesPerId = 256;
+// A copy of the table takes at least this many ids, and wide rows need this many copies to keep
+// the threads as busy as the sorted sums do.
+constexpr int64_t kMinIdsPerCopy = 2048;
+constexpr int64_t kMinWideCopies = 8;
+constexpr int64_t kMaxCopies = 64;
+// Longer chains of additions are left to the sorted sums, which round less.
+constexpr int64_t kMaxIdsPerCopy = 1 << 20;
 
 // Folds each entry's divisor into its weight. Entries with a zero divisor lose their bag, so that
 // they add nothing even to a cotangent that is not finite.
@@ -28,7 +44,7 @@ void GatherWeights(const GradientJob& job, const Transposed& transposed) {
 
 // The job whose table is the cotangent, whose ids are bags and whose bags are the table's rows.
 PoolJob TransposedJob(const GradientJob& job, void* scratch) {
-  const Transposed transposed = Transpose(ValidOrEmpty(job.bags), scratch);
+  const Transposed transposed = Transpose(job.bags, scratch);
   PoolJob pool;
   pool.bags.ids = transposed.bags;
   pool.bags.num_ids = transposed.num_entries;
@@ -53,28 +69,79 @@ PoolJob TransposedJob(const GradientJob& job, void* scratch) {
   return pool;
 }
 
-}  // namespace
-
-void TableGradient(const GradientJob& job, void* scratch, Threads& threads) {
-  const int64_t bytes = job.out.Bytes();
-  if (bytes == 0) return;
-  AdviseHugePages(job.out.data, bytes);
-
-  // One task sorts while the others clear the result, a huge page each so that no two threads
-  // wait on the same page fault.
-  const int64_t lead = reinterpret_cast<uintptr_t>(job.out.data) % kHugePageBytes;
+// Clears the result, a huge page a task so that no two threads wait on the same page fault, and
+// runs `beside` meanwhile.
+template <typename F>
+void Clear(const Matrix& out, Threads& threads, F beside) {
+  const int64_t bytes = out.Bytes();
+  AdviseHugePages(out.data, bytes);
+  const int64_t lead = reinterpret_cast<uintptr_t>(out.data) % kHugePageBytes;
   const int64_t pages = (lead + bytes + kHugePageBytes - 1) / kHugePageBytes;
-  PoolJob pool;
   ParallelFor(threads, bytes, 1 + pages, [&](int64_t task) {
-    if (task == 0) {
-      pool = TransposedJob(job, scratch);
-      return;
-    }
+    if (task == 0) return beside();
     const int64_t begin = std::max<int64_t>((task - 1) * kHugePageBytes - lead, 0);
     const int64_t end = std::min(task * kHugePageBytes - lead, bytes);
-    std::memset(static_cast<char*>(job.out.data) + begin, 0, end - begin);
+    std::memset(static_cast<char*>(out.data) + begin, 0, end - begin);
   });
-  PoolSum(pool, threads);
+}
+
+// Each share of the ids adds into its own copy of the table, and the copies are summed in order.
+void SumCopies(const GradientJob& job, const Matrix& copies, Threads& threads) {
+  ScatterKernel* scatter = ActiveKernels().scatter;
+  const int64_t ids = job.bags.End();
+  const int64_t bytes = ids * (job.cotangent.RowBytes() + kBytesPerStep);
+  ParallelFor(threads, bytes, copies.rows, [&](int64_t copy) {
+    GradientJob share = job;
+    share.out = {copies.Row(copy), copies.type, job.out.rows, job.out.width};
+    std::memset(share.out.data, 0, share.out.Bytes());
+    const int64_t begin = ids * copy / copies.rows, end = ids * (copy + 1) / copies.rows;
+    scatter(share, BagAt(job.bags, begin), begin, end);
+  });
+
+  int32_t order[kMaxCopies];
+  std::iota(order, order + copies.rows, 0);
+  PoolJob sum;
+  sum.bags.ids = order;
+  sum.bags.num_bags = 1;
+  sum.bags.num_ids = sum.bags.bag_size = sum.bags.num_rows = copies.rows;
+  sum.table = copies;
+  sum.sum_type = copies.type;
+  sum.out = {job.out.data, job.out.type, 1, copies.width};
+  PoolSum(sum, threads);
+}
+
+// Returns false, having done nothing, if sorting is the better way.
+bool AddWithoutSorting(const GradientJob& job, void* scratch, Threads& threads) {
+  const int64_t ids = job.bags.End();
+  if (job.winners || ids == 0) return false;
+  const bool narrow = job.out.width * SizeOf(job.sum_type) <= kNarrowBytes;
+  const bool in_place = job.out.type == job.sum_type;
+
+  Matrix copies{scratch, job.sum_type, 0, job.out.rows * job.out.width};
+  copies.rows = std::min({ids * kScratchBytesPerId / copies.RowBytes(),
+                          std::max<int64_t>(ids / kMinIdsPerCopy, 1), kMaxCopies});
+  const int64_t needed = !narrow ? kMinWideCopies : in_place ? 2 : 1;
+  if (copies.rows >= needed && ids <= copies.rows * kMaxIdsPerCopy) {
+    SumCopies(job, copies, threads);
+    return true;
+  }
+  if (!narrow || !in_place || ids > kMaxIdsPerCopy || job.out.Bytes() > ids * kClearedBytesPerId) {
+    return false;
+  }
+  Clear(job.out, threads, [] {});
+  ActiveKernels().scatter(job, 0, 0, ids);
+  return true;
+}
+
+}  // namespace
+
+void TableGradient(GradientJob job, void* scratch, Threads& threads) {
+  if (job.out.Bytes() == 0) return;
+  job.bags = ValidOrEmpty(job.bags);
+  if (AddWithoutSorting(job, scratch, threads)) return;
+  PoolJob sums;
+  Clear(job.out, threads, [&] { sums = TransposedJob(job, scratch); });
+  PoolSum(sums, threads);
 }
 
 }  // namespace embag

@@ -51,4 +51,8 @@ int64_t FirstBag(const Bags& bags, Predicate reached) {
   return low;
 }
 
+inline int64_t BagAt(const Bags& bags, int64_t position) {
+  return FirstBag(bags, [&](int64_t bag) { return bags.Begin(bag + 1) > position; });
+}
+
 }  // namespace embag

@@ -13,9 +13,15 @@ namespace embag {
 // An operation that takes scratch needs this many bytes, aligned to 8, for each id and one more.
 inline constexpr int64_t kScratchBytesPerId = 32;
 
+// Beside that, each of several tables needs its own copy of its ids.
+inline constexpr int64_t kMultiScratchBytesPerId = kScratchBytesPerId + sizeof(int64_t);
+
 void PoolSum(const PoolJob& job, Threads& threads);
 void PoolMax(const PoolJob& job, Threads& threads);
-void TableGradient(const GradientJob& job, void* scratch, Threads& threads);
+void TableGradient(GradientJob job, void* scratch, Threads& threads);
+void MultiLookup(const MultiJob& job, Threads& threads);
+void MultiGradient(const MultiJob& job, void* scratch, Threads& threads);
+void PutRows(const PutJob& job);
 void RowDot(const RowDotJob& job, Threads& threads);
 void IdNorms(const NormJob& job, Threads& threads);
 void IdCounts(const CountJob& job, void* scratch);

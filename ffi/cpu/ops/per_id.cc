@@ -25,10 +25,8 @@ void FillPerId(const Job& job, Threads& threads, Fill fill) {
 
 void RowDot(const RowDotJob& job, Threads& threads) {
   RowDotKernel* kernel = ActiveKernels().row_dot;
-  FillPerId(job, threads, [&](int64_t begin, int64_t end) {
-    const auto ends_later = [&](int64_t bag) { return job.bags.Begin(bag + 1) > begin; };
-    kernel(job, FirstBag(job.bags, ends_later), begin, end);
-  });
+  FillPerId(job, threads,
+            [&](int64_t begin, int64_t end) { kernel(job, BagAt(job.bags, begin), begin, end); });
 }
 
 void IdNorms(const NormJob& job, Threads& threads) {

@@ -1,0 +1,88 @@
+// Lookups in several tables at once. Each table is an ordinary job on its own columns, so nothing
+// is sliced or concatenated.
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "ffi/cpu/memory.h"
+#include "ffi/cpu/ops/ops.h"
+
+namespace embag {
+namespace {
+
+// The samples that go through all the tables together, while their joined rows stay cached.
+constexpr int64_t kBlockSamples = 256;
+
+template <typename Id>
+void CopyColumn(const void* ids, int64_t first, int64_t stride, int64_t count, int64_t* to) {
+  const Id* from = static_cast<const Id*>(ids) + first;
+  for (int64_t i = 0; i < count; ++i) to[i] = from[i * stride];
+}
+
+// One table's ids for `count` samples from `first` on, as bags of one id held in `storage`.
+Bags FieldBags(const MultiJob& job, int64_t field, int64_t first, int64_t count, int64_t* storage) {
+  const int64_t fields = job.tables.size();
+  const auto copy = job.wide_ids ? CopyColumn<int64_t> : CopyColumn<int32_t>;
+  copy(job.ids, first * fields + field, fields, count, storage);
+  Bags bags;
+  bags.ids = storage;
+  bags.wide_ids = true;
+  bags.num_ids = bags.num_bags = count;
+  bags.bag_size = 1;
+  bags.num_rows = job.tables[field].rows;
+  return bags;
+}
+
+int64_t LookupBytes(const MultiJob& job) {
+  return job.joined.Bytes() + job.joined.rows * job.tables.size() * kBytesPerStep;
+}
+
+}  // namespace
+
+void MultiLookup(const MultiJob& job, Threads& threads) {
+  AdviseHugePages(job.joined.data, job.joined.Bytes());
+  const int64_t blocks = (job.joined.rows + kBlockSamples - 1) / kBlockSamples;
+  ParallelFor(threads, LookupBytes(job), blocks, [&](int64_t block) {
+    const int64_t first = block * kBlockSamples;
+    const int64_t count = std::min(kBlockSamples, job.joined.rows - first);
+    int64_t ids[kBlockSamples];
+    int64_t column = 0;
+    for (size_t field = 0; field < job.tables.size(); ++field) {
+      PoolJob lookup;
+      lookup.bags = FieldBags(job, field, first, count, ids);
+      lookup.table = job.tables[field];
+      lookup.out = job.joined.Block(first, column, count, lookup.table.width);
+      lookup.poison = job.poison;
+      PoolSum(lookup, threads);
+      column += lookup.table.width;
+    }
+  });
+}
+
+void MultiGradient(const MultiJob& job, void* scratch, Threads& threads) {
+  const int64_t fields = job.tables.size(), samples = job.joined.rows;
+  std::vector<int64_t> columns{0};
+  int64_t bytes = LookupBytes(job);
+  for (const Matrix& table : job.tables) {
+    columns.push_back(columns.back() + table.width);
+    bytes += table.Bytes();
+  }
+  // The largest go first, so that the threads end together.
+  std::vector<int64_t> order(fields);
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(),
+            [&](int64_t a, int64_t b) { return job.tables[a].Bytes() > job.tables[b].Bytes(); });
+
+  ParallelFor(threads, bytes, fields, [&](int64_t task) {
+    const int64_t field = order[task];
+    auto* own = static_cast<char*>(scratch) + field * (samples + 1) * kMultiScratchBytesPerId;
+    GradientJob gradient;
+    gradient.bags = FieldBags(job, field, 0, samples, reinterpret_cast<int64_t*>(own));
+    gradient.out = job.tables[field];
+    gradient.cotangent = job.joined.Block(0, columns[field], samples, gradient.out.width);
+    gradient.sum_type = job.joined.type == Float::kF64 ? Float::kF64 : Float::kF32;
+    TableGradient(gradient, own + (samples + 1) * sizeof(int64_t), threads);
+  });
+}
+
+}  // namespace embag

@@ -1,0 +1,88 @@
+"""`multi_embedding`: one id for each of several tables."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+
+from jax_embag import _values
+from jax_embag._arrays import as_integers, as_tables, describe
+from jax_embag._backends import selection
+from jax_embag._limits import check_limits
+from jax_embag._ops import matrices
+from jax_embag._ops.fields import take_fields
+from jax_embag._options import Options, check_options
+from jax_embag._primitives.guard import guarded_fields
+from jax_embag._promotion import common_type
+from jax_embag._types import ArrayInput
+
+
+def multi_embedding(
+    tables: Sequence[ArrayInput],
+    indices: ArrayInput,
+    *,
+    out_of_range: str = "error",
+    out_dtype: jax.typing.DTypeLike | None = None,
+    forward_mode: bool = False,
+) -> jax.Array:
+    """Looks up one row in each of several tables, and returns the rows side by side.
+
+    Args:
+        tables: F tables of any heights and widths.
+        indices: `[..., F]`; the last axis holds an id for each table. With one table, `[B]` means
+            `[B, 1]`.
+        out_of_range: as in `embedding`. Each id is checked against its own table, and affects only
+            that table's columns.
+        out_dtype: the result's type, by default the widest of the tables' types.
+        forward_mode: makes `jax.jvp` and `jax.jacfwd` work. Reverse mode works either way.
+
+    Returns:
+        `[..., sum of the widths]`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jax_embag as je
+        >>> colors, sizes = jnp.array([[1.0], [2.0]]), jnp.array([[3.0, 30.0], [4.0, 40.0]])
+        >>> je.multi_embedding([colors, sizes], [[1, 0]])
+        Array([[ 2.,  3., 30.]], dtype=float32)
+    """
+    arrays = as_tables(tables, "tables")
+    options = check_options(
+        0, out_of_range=out_of_range, out_dtype=out_dtype, forward_mode=forward_mode
+    )
+    ids = as_integers(indices, "indices")
+    if ids.shape[-1:] != (len(arrays),) and not (len(arrays) == ids.ndim == 1):
+        raise ValueError(
+            f"indices is {describe(ids)}, but its last axis must hold an id for each of the "
+            f"{len(arrays)} tables. Stack the fields' ids with axis=-1."
+        )
+    heights = [table.shape[0] for table in arrays]
+    for height in heights:
+        check_limits(num_rows=height, num_ids=ids.size)
+    if (values := _values.known(ids)) is not None:
+        if options.poison:
+            _values.check_in_tables(values, heights)
+        _values.check_fits(values, "indices")
+    joined: jax.Array = _look_up(arrays, ids, options, selection.use_native())
+    return joined
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _look_up(tables: list[jax.Array], ids: jax.Array, options: Options, native: bool) -> jax.Array:
+    heights = tuple(table.shape[0] for table in tables)
+    for height in heights:
+        ids = matrices.kernel_ids(ids, height)
+    if options.poison:
+        ids = guarded_fields(ids, heights)
+    samples = ids.shape if len(tables) == ids.ndim == 1 else ids.shape[:-1]
+    dtype = common_type(table.dtype for table in tables)
+    joined = take_fields(
+        ids.reshape(math.prod(samples), len(tables)),
+        tables,
+        dtype=dtype if options.out_dtype is None else options.out_dtype,
+        poison=options.poison,
+        forward_mode=options.forward_mode,
+        native=native,
+    )
+    return joined.reshape(*samples, joined.shape[1])

@@ -1,0 +1,36 @@
+"""Writing rows into a table, in place when it is donated."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_embag._backends import native as native_kernels
+from jax_embag._backends.matrix import BagMatrix
+from jax_embag._primitives.shortcut import Arrays, Shortcut
+
+
+def _matrix(table: jax.Array, ids: jax.Array, native: bool) -> BagMatrix:
+    return BagMatrix(ids=ids, num_rows=table.shape[0], native=native)
+
+
+def _scatter(table: jax.Array, ids: jax.Array, rows: jax.Array, *, native: bool) -> Arrays:
+    targets = jnp.where(_matrix(table, ids, native).counting(), ids, table.shape[0])
+    return [table.at[targets[:, 0]].set(rows, mode="drop") if table.size else table]
+
+
+def _put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> Arrays:
+    return [native_kernels.put_rows(_matrix(table, ids, True), table, rows)]
+
+
+def _types(table: Any, *_: Any, **__: Any) -> list[tuple[Any, Any]]:
+    return [(table.shape, table.dtype)]
+
+
+# jax 0.10.2 converts a whole bfloat16 table to float32 and back to scatter into it on the CPU.
+_put_rows = Shortcut("put_rows", _scatter, _put, _types)
+
+
+def put_rows(matrix: BagMatrix, table: jax.Array, rows: jax.Array) -> jax.Array:
+    """Sets the row of each bag of one id. Equal ids must bring equal rows."""
+    return _put_rows(table, matrix.ids, rows.astype(table.dtype), native=matrix.native)[0]

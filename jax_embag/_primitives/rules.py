@@ -1,0 +1,40 @@
+"""Pieces that several primitives build their rules from."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+
+
+def run_eagerly(primitive: Primitive, *arrays: jax.Array, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return _bind_compiled(primitive, tuple(params.items()), *arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _bind_compiled(primitive: Primitive, params: Any, *arrays: jax.Array) -> Any:
+    return primitive.bind(*arrays, **dict(params))
+
+
+def jvp_of_perturbed(
+    function: Callable[..., Any], operands: Sequence[Any], tangents: Sequence[Any]
+) -> Any:
+    """`jax.jvp`, with None for a zero tangent, so that no table of zeros is ever built."""
+
+    def of_perturbed(*perturbed: Any) -> Any:
+        return function(*(x if p is None else p for x, p in zip(operands, perturbed, strict=True)))
+
+    primals = [None if t is None else x for x, t in zip(operands, tangents, strict=True)]
+    return jax.jvp(of_perturbed, primals, list(tangents))
+
+
+def batch_size(arrays: Sequence[jax.Array], axes: Sequence[int | None]) -> int:
+    return next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
+
+
+def to_front(x: jax.Array, axis: int | None, size: int) -> jax.Array:
+    """Moves the batch axis to the front, or adds one there."""
+    return jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)

@@ -1,0 +1,64 @@
+"""A primitive that means the same as a JAX function, and has a faster native form on the CPU."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_embag import _compat
+from jax_embag._primitives.rules import jvp_of_perturbed, run_eagerly
+
+Arrays = Sequence[jax.Array]
+
+
+class Shortcut:
+    """Called as `shortcut(*arrays, native=..., **params)`, and returns a list of arrays.
+
+    Other platforms, `vmap` and differentiation all get the reference function.
+
+    Args:
+        name: the primitive's name, after `jax_embag_`.
+        reference: takes the arrays, `native` and the params.
+        native: takes the arrays and the params.
+        result_types: takes the arrays' types and the params, and gives (shape, dtype) pairs.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        reference: Callable[..., Arrays],
+        native: Callable[..., Arrays],
+        result_types: Callable[..., Sequence[tuple[Any, Any]]],
+    ) -> None:
+        self._reference, self._native, self._result_types = reference, native, result_types
+        self.primitive = primitive = Primitive(f"jax_embag_{name}")
+        primitive.multiple_results = True
+        primitive.def_impl(functools.partial(run_eagerly, primitive))
+        primitive.def_abstract_eval(self._result_avals)
+        ad.primitive_jvps[primitive] = self.jvp
+        batching.primitive_batchers[primitive] = self.batch
+        mlir.register_lowering(primitive, mlir.lower_fun(reference))
+        mlir.register_lowering(primitive, mlir.lower_fun(self._on_cpu), platform="cpu")
+
+    def __call__(self, *arrays: jax.Array, **params: Any) -> Arrays:
+        results: Arrays = self.primitive.bind(*_compat.vary_together(list(arrays)), **params)
+        return results
+
+    def jvp(self, arrays: Arrays, tangents: Sequence[Any], **params: Any) -> Any:
+        nonzero = [None if type(tangent) is ad.Zero else tangent for tangent in tangents]
+        return jvp_of_perturbed(functools.partial(self._reference, **params), arrays, nonzero)
+
+    def batch(self, arrays: Arrays, axes: Sequence[int | None], **params: Any) -> Any:
+        results = jax.vmap(functools.partial(self._reference, **params), tuple(axes))(*arrays)
+        return results, [0] * len(results)
+
+    def _result_avals(self, *avals: Any, **params: Any) -> list[Any]:
+        return [_compat.result_aval(avals[0], *t) for t in self._result_types(*avals, **params)]
+
+    def _on_cpu(self, *arrays: jax.Array, native: bool, **params: Any) -> Arrays:
+        if native:
+            return self._native(*arrays, **params)
+        return self._reference(*arrays, native=False, **params)

@@ -1,0 +1,195 @@
+"""Caffe2's Wngrad and SparseWngrad operators, as plain functions."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_embag._arrays import as_floats, as_integers, as_reals, describe
+from jax_embag._backends import selection
+from jax_embag._backends.matrix import BagMatrix
+from jax_embag._limits import check_limits
+from jax_embag._ops import matrices
+from jax_embag._options import Options, check_options, hyperparameter
+from jax_embag._primitives import sums
+from jax_embag._primitives.rows import put_rows
+from jax_embag._promotion import sum_type
+from jax_embag._types import AnyArray, ArrayInput
+
+
+class WngradUpdate(NamedTuple):
+    """What `wngrad_update` returns. `effective_lr` has the shape of `seq_b`."""
+
+    param: jax.Array
+    seq_b: jax.Array
+    effective_lr: jax.Array
+    update: jax.Array
+
+
+class SparseWngradUpdate(NamedTuple):
+    """What `sparse_wngrad_update` returns."""
+
+    param: jax.Array
+    seq_b: jax.Array
+
+
+def wngrad_update(
+    param: ArrayInput, seq_b: ArrayInput, grad: ArrayInput, lr: ArrayInput, eps: float = 1e-5
+) -> WngradUpdate:
+    """One step of Caffe2's `Wngrad`. The step is added, so pass a negative `lr` to descend.
+
+        effective_lr = lr / (seq_b + eps)
+        update = effective_lr * grad
+        param += update
+        seq_b += Σ grad² / (seq_b + eps)
+
+    Args:
+        param: a float array of any shape. The new one and `update` keep its type.
+        seq_b: the accumulator, with one element. The new one is at least float32.
+        grad: shaped like `param`.
+        lr: the rate, with one element.
+        eps: added to `seq_b` before dividing.
+
+    Example:
+        >>> import jax_embag as je
+        >>> step = je.optim.wngrad_update([1.0, 2.0], 2.0, [3.0, 4.0], -1.0, eps=0.5)
+        >>> print(step.param.round(6), step.seq_b)
+        [-0.2  0.4] 12.0
+    """
+    param = as_floats(param, "param")
+    grad = _as_gradient(grad, param.shape, "the shape of param")
+    step: WngradUpdate = _dense(param, _one(seq_b, "seq_b"), grad, _one(lr, "lr"), _eps(eps))
+    return step
+
+
+def sparse_wngrad_update(
+    param: ArrayInput,
+    seq_b: ArrayInput,
+    indices: ArrayInput,
+    grad: ArrayInput,
+    lr: ArrayInput,
+    eps: float = 1e-5,
+    *,
+    out_of_range: str = "error",
+) -> SparseWngradUpdate:
+    """One step of Caffe2's `SparseWngrad`. The step is added, so pass a negative `lr` to descend.
+
+        param[indices] += lr / (seq_b + eps) * grad
+        seq_b += Σ grad² / seq_b
+
+    Repeated ids add their steps. Unlike in `wngrad_update`, the second line has no `eps`, and it
+    squares each id's gradient before repeats are merged. Under `jit` with `param` donated, this
+    works in place and costs only the named rows.
+
+    Args:
+        param: a float array `[V, ...]`.
+        seq_b: the accumulator, with one element. The new one is at least float32.
+        indices: ids of any shape.
+        grad: `[*indices.shape, *param.shape[1:]]`.
+        lr: the rate, with one element.
+        eps: added to `seq_b` before dividing the step.
+        out_of_range: with "error", an id outside the table raises if its value is known, and
+            `checkify` reports it if it is traced. It never changes a row or `seq_b`.
+
+    Example:
+        >>> import jax_embag as je
+        >>> step = je.optim.sparse_wngrad_update([1.0, 2.0], 2.0, [0, 1], [3.0, 4.0], -1.0, eps=0.5)
+        >>> print(step.param.round(6), step.seq_b)
+        [-0.2  0.4] 14.5
+    """
+    param = as_floats(param, "param")
+    if param.ndim == 0:
+        raise ValueError("param is a scalar, but needs a first axis for the ids to index.")
+    options = check_options(param.shape[0], out_of_range=out_of_range)
+    ids = as_integers(indices, "indices")
+    grad = _as_gradient(grad, ids.shape + param.shape[1:], "a row of param for each id")
+    check_limits(num_rows=param.shape[0], num_ids=ids.size)
+    matrices.check_ids(ids, param.shape[0], options.poison)
+    scalars = _one(seq_b, "seq_b"), _one(lr, "lr"), _eps(eps)
+    step: SparseWngradUpdate = _sparse(param, ids, grad, *scalars, options, selection.use_native())
+    return step
+
+
+def _one(value: ArrayInput, name: str) -> AnyArray | float:
+    if isinstance(value, int | float):
+        return float(value)
+    array = as_reals(value, name)
+    if array.size != 1:
+        raise ValueError(f"{name} must have one element, but got {describe(array)}.")
+    return array
+
+
+def _eps(eps: float) -> AnyArray | float:
+    return _one(hyperparameter(eps, "eps"), "eps")
+
+
+def _as_gradient(value: ArrayInput, shape: tuple[int, ...], meaning: str) -> AnyArray:
+    grad = as_floats(value, "grad")
+    if grad.shape != shape:
+        raise ValueError(f"grad has shape {grad.shape}, but must be {shape}: {meaning}.")
+    return grad
+
+
+def _widen(param: jax.Array, grad: jax.Array, *scalars: jax.Array) -> list[jax.Array]:
+    """The gradient, then the scalars without axes, in the type that the step is computed in."""
+    strong = (x.dtype for x in (param, grad, *scalars) if not jax.typeof(x).weak_type)
+    wide = sum_type(param.dtype, *strong)
+    return [grad.astype(wide), *(jnp.asarray(x, wide).reshape(()) for x in scalars)]
+
+
+def _like_accumulator(value: jax.Array, seq_b: jax.Array) -> jax.Array:
+    weak = jax.typeof(seq_b).weak_type
+    return value.astype(value.dtype if weak else sum_type(seq_b.dtype)).reshape(jnp.shape(seq_b))
+
+
+@jax.jit
+def _dense(
+    param: jax.Array, seq_b: jax.Array, grad: jax.Array, lr: jax.Array, eps: jax.Array
+) -> WngradUpdate:
+    grad, b, lr, eps = _widen(param, grad, seq_b, lr, eps)
+    rate = lr / (b + eps)
+    update = rate * grad
+    return WngradUpdate(
+        param=(param.astype(update.dtype) + update).astype(param.dtype),
+        seq_b=_like_accumulator(b + jnp.sum(grad * (grad / (b + eps))), seq_b),
+        effective_lr=_like_accumulator(rate, seq_b),
+        update=update.astype(param.dtype),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(6, 7))
+def _sparse(
+    param: jax.Array,
+    ids: jax.Array,
+    grad: jax.Array,
+    seq_b: jax.Array,
+    lr: jax.Array,
+    eps: jax.Array,
+    options: Options,
+    native: bool,
+) -> SparseWngradUpdate:
+    grad, b, lr, eps = _widen(param, grad, seq_b, lr, eps)
+    table = param.reshape(param.shape[0], math.prod(param.shape[1:]))
+    matrix = matrices.single_ids(ids, table.shape[0], options, native).replace(poison=False)
+    counting = matrix.counting()
+    grad = jnp.where(counting, grad.reshape(ids.size, table.shape[1]), 0)
+    table = _add_rows(matrix, table, lr / (b + eps) * grad)
+    growth = jnp.sum(grad * (grad / jnp.where(counting.any(), b, 1)))
+    return SparseWngradUpdate(table.reshape(param.shape), _like_accumulator(b + growth, seq_b))
+
+
+def _add_rows(matrix: BagMatrix, table: jax.Array, steps: jax.Array) -> jax.Array:
+    if table.size == 0 or steps.size == 0:
+        return table
+    ids = jnp.where(matrix.counting(), matrix.ids, table.shape[0])[:, 0]
+    if table.dtype == steps.dtype:
+        return table.at[ids].add(steps, mode="drop")
+    # A narrower table is rounded once, so repeated ids are first summed under the position at
+    # which each would be sorted in.
+    groups = jnp.searchsorted(jnp.sort(ids), ids).astype(np.int32)
+    totals = jnp.zeros_like(steps).at[groups].add(steps)[groups]
+    rows = sums.pool(matrix, table, None, dtype=steps.dtype)
+    return put_rows(matrix, table, rows + totals)
