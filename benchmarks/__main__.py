@@ -8,10 +8,10 @@ import jax
 import torch
 
 import jax_embag as je
-from benchmarks import bags
+from benchmarks import bags, lookups
 from benchmarks.report import Effort
 
-_SUITES = {"bags": bags.run}
+_SUITES = {"bags": bags.run, "lookups": lookups.run_single, "multi": lookups.run_multi}
 
 
 def main() -> None:

@@ -31,7 +31,7 @@ def _short(count: int) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    table: NDArray[np.float32]
+    table: NDArray[np.float32] | list[NDArray[np.float32]]
     ids: NDArray[np.int32]  # a leading axis of BATCHES
     cotangent: NDArray[np.float32]
 
@@ -58,10 +58,69 @@ class BagWorkload:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class LookupWorkload:
+    rows: int
+    width: int
+    distribution: str = "uniform"
+    num_ids: int = 16384
+
+    def __str__(self) -> str:
+        return f"{_short(self.rows)} x {self.width}, {self.distribution}"
+
+    def data(self) -> Data:
+        bags = BagWorkload(self.rows, self.width, self.num_ids, 1, self.distribution).data()
+        return dataclasses.replace(bags, ids=bags.ids[..., 0])
+
+
+@dataclasses.dataclass(frozen=True)
+class MultiWorkload:
+    """Heights rise from 3 to `tallest` by a constant ratio, and widths from 1 to `widest`."""
+
+    tables: int
+    tallest: int
+    widest: int
+    samples: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tables} tables up to {_short(self.tallest)} x {self.widest}, "
+            f"{self.samples} samples"
+        )
+
+    def data(self) -> Data:
+        rng = np.random.default_rng(0)
+        heights = np.geomspace(3, self.tallest, self.tables).round().astype(int)
+        widths = np.geomspace(1, self.widest, self.tables).round().astype(int)
+        ids = [draw_ids(rng, rows, (BATCHES, self.samples), "zipf") for rows in heights]
+        return Data(
+            table=[rng.standard_normal(s, np.float32) for s in zip(heights, widths, strict=True)],
+            ids=np.stack(ids, axis=-1),
+            cotangent=rng.standard_normal((self.samples, widths.sum()), np.float32),
+        )
+
+
 BAG_WORKLOADS = (
     BagWorkload(1_000_000, 64, 2048, 32),
     BagWorkload(1_000_000, 128, 2048, 32, "zipf"),
     BagWorkload(200_000, 96, 256, 200, "zipf"),
     BagWorkload(262_144, 512, 1024, 32),
     BagWorkload(10_000, 16, 4096, 4),
+)
+
+LOOKUP_WORKLOADS = tuple(
+    LookupWorkload(rows, width) for rows in (10, 1000, 30_000, 1_000_000) for width in (8, 64, 256)
+)
+
+# Each is compared with the uniform workload of its width and of 1000 or 30,000 rows.
+SKEWED_WORKLOADS = tuple(
+    LookupWorkload(rows, width, distribution)
+    for rows, distribution in ((3, "uniform"), (1000, "equal"), (30_000, "equal"))
+    for width in (8, 64, 256)
+)
+
+MULTI_WORKLOADS = tuple(
+    MultiWorkload(tables, tallest, 32, samples)
+    for tables, tallest in ((10, 1000), (20, 100_000))
+    for samples in (256, 4096)
 )

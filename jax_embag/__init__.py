@@ -1,16 +1,47 @@
 """Fused embedding bags for JAX."""
 
-import pkgutil
+import importlib as _importlib
+import pkgutil as _pkgutil
+import types as _module_types
+import typing as _typing
 
 # From the root of a checkout, this folder shadows the installed package, which alone holds the
 # compiled extension. This lets the import find it there.
-__path__ = pkgutil.extend_path(__path__, __name__)
+__path__ = _pkgutil.extend_path(__path__, __name__)
 
 from jax_embag import optim
 from jax_embag._backends.selection import BackendInfo, backend_info
 from jax_embag._bags import Bags, pack_bags
+from jax_embag._layers.specs import TableSpec
+from jax_embag._ops.embedding import embedding
 from jax_embag._ops.embedding_bag import embedding_bag
+from jax_embag._ops.multi_embedding import multi_embedding
+from jax_embag._ops.multiply import multiply
+from jax_embag._ops.renorm import renorm_rows
 
 __version__ = "0.1.0"
 
-__all__ = ["BackendInfo", "Bags", "backend_info", "embedding_bag", "optim", "pack_bags"]
+__all__ = [
+    "BackendInfo",
+    "Bags",
+    "TableSpec",
+    "backend_info",
+    "embedding",
+    "embedding_bag",
+    "multi_embedding",
+    "multiply",
+    "optim",
+    "pack_bags",
+    "renorm_rows",
+]
+
+if _typing.TYPE_CHECKING:
+    from jax_embag import linen as linen
+    from jax_embag import nnx as nnx
+else:
+
+    def __getattr__(name: str) -> _module_types.ModuleType:
+        """Imports the Flax layers on first use, since Flax is optional."""
+        if name in ("linen", "nnx"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

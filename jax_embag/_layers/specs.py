@@ -1,0 +1,111 @@
+"""The sizes of a layer's tables, and the names of their parameters.
+
+Checkpoints hold these names, so they must never change.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jax_embag._limits import check_limits
+from jax_embag._options import MODES, choice, integer
+
+Shape = tuple[int, int]
+SINGLE = "embedding"
+
+
+def parameter_name(table: int | str) -> str:
+    """The parameter that holds one of several tables."""
+    return f"{SINGLE}_{table}"
+
+
+def table_shape(
+    rows: Any, width: Any, names: tuple[str, str] = ("num_embeddings", "features")
+) -> Shape:
+    shape = integer(rows, names[0], least=1), integer(width, names[1], least=0)
+    check_limits(num_rows=shape[0])
+    return shape
+
+
+def field_shapes(embedding_sizes: Any, embedding_dims: Any) -> list[Shape]:
+    """The tables of a `MultiEmbedding`. A single width serves them all."""
+    if not _is_list(embedding_sizes):
+        raise TypeError(
+            f"embedding_sizes must list each table's rows, but got {embedding_sizes!r}."
+        )
+    sizes = list(embedding_sizes)
+    dims = list(embedding_dims) if _is_list(embedding_dims) else [embedding_dims] * len(sizes)
+    if not sizes or len(sizes) != len(dims):
+        raise ValueError(
+            f"embedding_sizes has {len(sizes)} entries and embedding_dims {len(dims)}, but each "
+            "needs one for every table, and there must be a table."
+        )
+    return [
+        table_shape(rows, width, (f"embedding_sizes[{f}]", f"embedding_dims[{f}]"))
+        for f, (rows, width) in enumerate(zip(sizes, dims, strict=True))
+    ]
+
+
+def field_sizes(embedding_sizes: Any, embedding_dims: Any) -> tuple[tuple[int, ...], ...]:
+    """The same two arguments, checked, as tuples."""
+    return tuple(zip(*field_shapes(embedding_sizes, embedding_dims), strict=True))
+
+
+def _is_list(value: Any) -> bool:
+    iterable = isinstance(value, Iterable) and not isinstance(value, str)
+    return iterable and getattr(value, "ndim", 1) == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class TableSpec:
+    """One table of an `EmbeddingBagCollection`.
+
+    Attributes:
+        num_embeddings: its rows.
+        features: its width.
+        mode: "sum", "mean", "sqrtn" or "max".
+        feature_names: the features that are looked up in it. By default there is one, which has
+            the table's name.
+    """
+
+    num_embeddings: int
+    features: int
+    mode: str = "sum"
+    feature_names: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        rows, width = table_shape(self.num_embeddings, self.features)
+        choice(self.mode, "mode", MODES)
+        names = self.feature_names
+        if names is not None:
+            names = tuple(names) if _is_list(names) else ()
+            if not names or not all(isinstance(name, str) for name in names):
+                raise TypeError(
+                    "feature_names must be a list of one or more strings, or None, but got "
+                    f"{self.feature_names!r}."
+                )
+        vars(self).update(num_embeddings=rows, features=width, feature_names=names)
+
+
+def tables_of_features(tables: Any) -> dict[str, str]:
+    """Checks a collection's `{name: TableSpec}`, and gives the table that serves each feature."""
+    if not isinstance(tables, Mapping):
+        raise TypeError(f"tables must be a dict of TableSpec, but got {type(tables).__name__}.")
+    if not tables:
+        raise ValueError("tables is empty, but needs at least one TableSpec.")
+    owners: dict[str, str] = {}
+    for name, spec in tables.items():
+        if not isinstance(name, str) or not isinstance(spec, TableSpec):
+            raise TypeError(f"tables must map strings to TableSpec, but maps {name!r} to {spec!r}.")
+        if "/" in name:
+            raise ValueError(
+                f"The table name {name!r} holds a slash, which splits checkpoint paths."
+            )
+        for feature in spec.feature_names or (name,):
+            if feature in owners:
+                raise ValueError(
+                    f"The feature {feature!r} is listed for the tables {owners[feature]!r} and "
+                    f"{name!r}. Give each feature to one table, once."
+                )
+            owners[feature] = name
+    return owners

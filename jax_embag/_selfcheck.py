@@ -1,0 +1,102 @@
+"""Compares every kernel with the pure-JAX path, through the public functions."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_embag._backends import selection
+from jax_embag._ops.embedding import embedding
+from jax_embag._ops.embedding_bag import embedding_bag
+from jax_embag._ops.multi_embedding import multi_embedding
+from jax_embag._ops.renorm import renorm_rows
+from jax_embag._promotion import FLOAT_TYPES, sum_type
+from jax_embag._types import DType
+
+# The width leaves a partial vector on every instruction set, and one bag is long enough to be
+# pooled in pieces.
+_ROWS, _WIDTH, _IDS = 300, 83, 3000
+_OFFSETS = np.array([0, 5, 5, 2400, 2401, 2900], np.int32)
+
+
+def _bag(table: jax.Array, weights: jax.Array, ids: jax.Array, **options: Any) -> jax.Array:
+    if options.pop("weighted", False):
+        options["per_sample_weights"] = weights
+    return embedding_bag(table, ids, _OFFSETS, padding_idx=7, **options)
+
+
+# Each takes the table, the weights and the ids.
+CHECKS: dict[str, Callable[[jax.Array, jax.Array, jax.Array], jax.Array]] = {
+    "weighted sum": functools.partial(_bag, mode="sum", weighted=True),
+    "mean with max_norm": functools.partial(_bag, mode="mean", max_norm=9.0),
+    "sqrtn by frequency": functools.partial(
+        _bag, mode="sqrtn", weighted=True, scale_grad_by_freq=True
+    ),
+    "max": functools.partial(_bag, mode="max"),
+    "embedding": lambda table, _, ids: embedding(table, ids),
+    "multi_embedding": lambda table, _, ids: multi_embedding(
+        [table[:, :5], table[:, 5:]], ids.reshape(-1, 2)
+    ),
+    "renorm_rows": lambda table, _, ids: renorm_rows(table, ids[:99], 9.0),
+}
+
+
+def _agrees(got: jax.Array, want: jax.Array) -> bool:
+    """Allows for one rounding to the result's type, and for sums in another order."""
+    rounding, noise = (float(jnp.finfo(t).eps) for t in (want.dtype, sum_type(want.dtype)))
+    got64, want64 = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    atol = 200 * noise * np.abs(want64).max()
+    return got.dtype == want.dtype and np.allclose(got64, want64, rtol=rounding, atol=atol)
+
+
+def _run(check: Callable[..., jax.Array], operands: Any) -> list[jax.Array]:
+    def with_gradients(table: jax.Array, weights: jax.Array, ids: jax.Array) -> list[jax.Array]:
+        result, pull_back = jax.vjp(lambda *trained: check(*trained, ids), table, weights)
+        cotangent = np.random.default_rng(1).standard_normal(result.shape).astype(result.dtype)
+        return [result, *pull_back(cotangent)]
+
+    results: list[jax.Array] = jax.jit(with_gradients)(*operands)
+    return results
+
+
+def failures(device: Any, dtype: DType) -> Iterator[str]:
+    """The checks whose result or gradients differ between the two paths."""
+    rng = np.random.default_rng(0)
+    table = rng.standard_normal((_ROWS, _WIDTH)).astype(dtype)
+    weights = rng.uniform(0.5, 1.5, _IDS).astype(dtype)
+    ids = rng.integers(_ROWS, size=_IDS, dtype=np.int32)
+    with jax.enable_x64(dtype == np.float64):
+        operands = jax.device_put((table, weights, ids), device)
+        for name, check in CHECKS.items():
+            got = _run(check, operands)
+            with selection.pure_jax():
+                want = _run(check, operands)
+            if not all(map(_agrees, got, want)):
+                yield name
+
+
+def main() -> int:
+    """Prints the back ends and a line for each device and type. Returns the exit status."""
+    info = selection.backend_info()
+    print(info, flush=True)
+    status = 0
+    for device in dict.fromkeys([*jax.local_devices(), *_cpu_devices()]):
+        if info.platforms.get(device.platform) != "native":
+            print(f"{device}: pure JAX, so there are no kernels to check")
+            continue
+        for dtype in FLOAT_TYPES:
+            failed = list(failures(device, dtype))
+            verdict = f"MISMATCH in {', '.join(failed)}" if failed else f"{len(CHECKS)} checks ok"
+            print(f"{device} {dtype}: {verdict}", flush=True)
+            status |= bool(failed)
+    return status
+
+
+def _cpu_devices() -> list[Any]:
+    try:
+        return list(jax.local_devices(backend="cpu"))
+    except RuntimeError:  # JAX_PLATFORMS leaves it out.
+        return []

@@ -1,0 +1,14 @@
+"""Flax Linen layers."""
+
+from jax_embag._layers import require_flax as _require_flax
+
+_require_flax()
+
+from jax_embag.linen._modules import (  # noqa: E402
+    Embedding,
+    EmbeddingBag,
+    EmbeddingBagCollection,
+    MultiEmbedding,
+)
+
+__all__ = ["Embedding", "EmbeddingBag", "EmbeddingBagCollection", "MultiEmbedding"]

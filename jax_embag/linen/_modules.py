@@ -1,0 +1,99 @@
+"""The layers as Linen modules. Their parameters have the same names as the NNX ones'."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax import linen as nn
+
+from jax_embag._layers import base, specs
+from jax_embag._layers.sources import Initializer, standard_normal
+from jax_embag._layers.specs import TableSpec
+
+
+class _Module(base.Layer, nn.Module):
+    _: dataclasses.KW_ONLY
+    out_of_range: str = "error"
+    out_dtype: Any = None
+    forward_mode: bool = False
+    dtype: Any = None
+    param_dtype: Any = jnp.float32
+    embedding_init: Initializer = standard_normal
+
+    def __post_init__(self) -> None:
+        self._parameters(self.embedding_init)  # Bad options are refused here, not at `init`.
+        super().__post_init__()
+
+    def setup(self) -> None:
+        for name, arguments in self._parameters(self.embedding_init).items():
+            setattr(self, name, self.param(name, *arguments))
+
+    def _table(self, name: str) -> Any:
+        return getattr(self, name)
+
+
+class _RowOptions(_Module):
+    _: dataclasses.KW_ONLY
+    padding_idx: int | None = None
+    max_norm: float | None = None
+    norm_type: float = 2.0
+    scale_grad_by_freq: bool = False
+
+
+class EmbeddingBag(base.EmbeddingBagLayer, _RowOptions):
+    """A table, `embedding`, and `jax_embag.embedding_bag` over it.
+
+    It takes the arguments of `jax_embag.nnx.EmbeddingBag`, apart from `rngs`.
+
+    Example:
+        >>> import jax
+        >>> import jax_embag as je
+        >>> layer, bags = je.linen.EmbeddingBag(1000, 16), je.pack_bags([[4, 1], [], [999]])
+        >>> layer.apply(layer.init(jax.random.key(0), bags), bags).shape
+        (3, 16)
+    """
+
+    num_embeddings: int
+    features: int
+    mode: str = "mean"
+    _: dataclasses.KW_ONLY
+    include_last_offset: bool = False
+
+    __call__ = base.EmbeddingBagLayer.__call__
+
+
+class Embedding(base.EmbeddingLayer, _RowOptions):
+    """A table, `embedding`, and `jax_embag.embedding` over it."""
+
+    num_embeddings: int
+    features: int
+
+    __call__ = base.EmbeddingLayer.__call__
+
+
+class MultiEmbedding(base.MultiEmbeddingLayer, _Module):
+    """Tables `embedding_0`, `embedding_1`, ..., and `jax_embag.multi_embedding` over them.
+
+    For the packed matrix, call `layer.apply(variables, method="to_packed")`.
+    """
+
+    embedding_sizes: Sequence[int]
+    embedding_dims: Sequence[int] | int
+
+    __call__ = base.MultiEmbeddingLayer.__call__
+    to_packed = base.MultiEmbeddingLayer.to_packed
+
+    def __post_init__(self) -> None:
+        # As tuples they hash, so the module can be a static argument of jit.
+        sizes = specs.field_sizes(self.embedding_sizes, self.embedding_dims)
+        self.embedding_sizes, self.embedding_dims = sizes
+        super().__post_init__()
+
+
+class EmbeddingBagCollection(base.CollectionLayer, _RowOptions):
+    """A table `embedding_<name>` for each `TableSpec`, pooled for each of its features."""
+
+    tables: Mapping[str, TableSpec]
+
+    __call__ = base.CollectionLayer.__call__

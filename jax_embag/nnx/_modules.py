@@ -1,0 +1,168 @@
+"""The layers as NNX modules."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from flax.core import FrozenDict
+from jax.typing import DTypeLike
+
+from jax_embag._layers import base, specs
+from jax_embag._layers.sources import Initializer, standard_normal
+from jax_embag._layers.specs import TableSpec
+
+
+class _Module(base.Layer, nnx.Module):
+    def _create(self, embedding_init: Initializer, rngs: nnx.Rngs, **attributes: Any) -> None:
+        for name, value in attributes.items():
+            setattr(self, name, value)
+        for name, (initialize, shape, dtype) in self._parameters(embedding_init).items():
+            setattr(self, name, nnx.Param(initialize(rngs.params(), shape, dtype)))
+
+    def _table(self, name: str) -> Any:
+        return getattr(self, name)[...]
+
+    @classmethod
+    def _from_tables(cls, arrays: Mapping[str, Any], *sizes: Any, **options: Any) -> Self:
+        return super()._from_tables(arrays, *sizes, **{"rngs": nnx.Rngs(0), **options})
+
+
+class EmbeddingBag(base.EmbeddingBagLayer, _Module):
+    """A table, `embedding`, and `jax_embag.embedding_bag` over it.
+
+    Args:
+        num_embeddings: the table's rows.
+        features: its width.
+        mode: "sum", "mean", "sqrtn" or "max". It and the options after it are the function's.
+        dtype: the result's type; Flax's name for `out_dtype`. The table is never converted whole.
+        param_dtype: the table's type.
+        embedding_init: draws the table, by default from N(0, 1). The padding row starts as zeros.
+        rngs: the source of the initializer's key.
+
+    Example:
+        >>> from flax import nnx
+        >>> import jax_embag as je
+        >>> layer = je.nnx.EmbeddingBag(1000, 16, rngs=nnx.Rngs(0))
+        >>> layer(je.pack_bags([[4, 1], [], [999]])).shape
+        (3, 16)
+    """
+
+    embedding: nnx.Param[Any]
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        features: int,
+        mode: str = "mean",
+        *,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        out_of_range: str = "error",
+        out_dtype: DTypeLike | None = None,
+        forward_mode: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        embedding_init: Initializer = standard_normal,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self._create(**_arguments(locals()))
+
+
+class Embedding(base.EmbeddingLayer, _Module):
+    """A table, `embedding`, and `jax_embag.embedding` over it. See `EmbeddingBag`'s arguments."""
+
+    embedding: nnx.Param[Any]
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        features: int,
+        *,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        out_of_range: str = "error",
+        out_dtype: DTypeLike | None = None,
+        forward_mode: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        embedding_init: Initializer = standard_normal,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self._create(**_arguments(locals()))
+
+
+class MultiEmbedding(base.MultiEmbeddingLayer, _Module):
+    """Tables `embedding_0`, `embedding_1`, ..., and `jax_embag.multi_embedding` over them.
+
+    Args:
+        embedding_sizes: each table's rows.
+        embedding_dims: each table's width, or one width for all. For the rest, see `EmbeddingBag`.
+    """
+
+    def __init__(
+        self,
+        embedding_sizes: Sequence[int],
+        embedding_dims: Sequence[int] | int,
+        *,
+        out_of_range: str = "error",
+        out_dtype: DTypeLike | None = None,
+        forward_mode: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        embedding_init: Initializer = standard_normal,
+        rngs: nnx.Rngs,
+    ) -> None:
+        embedding_sizes, embedding_dims = specs.field_sizes(embedding_sizes, embedding_dims)
+        self._create(**_arguments(locals()))
+
+
+class EmbeddingBagCollection(base.CollectionLayer, _Module):
+    """A table `embedding_<name>` for each `TableSpec`, pooled for each of its features.
+
+    Args:
+        tables: `{name: TableSpec}`. The rest are `EmbeddingBag`'s, and hold for every table.
+
+    Example:
+        >>> from flax import nnx
+        >>> import jax_embag as je
+        >>> items = je.TableSpec(1000, 16, feature_names=["seen", "bought"])
+        >>> layer = je.nnx.EmbeddingBagCollection({"items": items}, rngs=nnx.Rngs(0))
+        >>> layer({"seen": [[4, 1]], "bought": je.pack_bags([[7]])})["seen"].shape
+        (1, 16)
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, TableSpec],
+        *,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        out_of_range: str = "error",
+        out_dtype: DTypeLike | None = None,
+        forward_mode: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        embedding_init: Initializer = standard_normal,
+        rngs: nnx.Rngs,
+    ) -> None:
+        specs.tables_of_features(tables)
+        tables = FrozenDict(tables)  # Static attributes must hash.
+        self._create(**_arguments(locals()))
+
+
+def _arguments(local_names: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments. NumPy scalars become plain ones, which NNX keeps static."""
+    return {
+        name: value.item() if isinstance(value, np.generic) else value
+        for name, value in local_names.items()
+        if name != "self"
+    }
