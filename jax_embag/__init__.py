@@ -10,7 +10,7 @@ import typing as _typing
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from jax_embag import optim
-from jax_embag._backends.selection import BackendInfo, backend_info
+from jax_embag._backends.selection import BackendInfo, backend_info, export_checks
 from jax_embag._bags import Bags, pack_bags
 from jax_embag._layers.specs import TableSpec
 from jax_embag._ops.embedding import embedding
@@ -28,6 +28,7 @@ __all__ = [
     "backend_info",
     "embedding",
     "embedding_bag",
+    "export_checks",
     "multi_embedding",
     "multiply",
     "optim",

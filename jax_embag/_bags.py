@@ -80,6 +80,14 @@ class Bags:
         return bags
 
 
+jax.export.register_pytree_node_serialization(
+    Bags,
+    serialized_name="jax_embag.Bags",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: None,
+)
+
+
 def saturated_int32(positions: jax.Array, num_ids: int) -> jax.Array:
     """Narrows to int32 so that what lay outside [0, num_ids] still does."""
     if positions.dtype.itemsize == 8:

@@ -35,6 +35,14 @@ Matrix AsMatrix(Buffer buffer, const char* name) {
   return {buffer.untyped_data(), FloatType(buffer, name), shape[0], shape[1]};
 }
 
+// Any array, with its axes after the first as one.
+Matrix AsRows(Buffer buffer, const char* name) {
+  const auto shape = buffer.dimensions();
+  Require(shape.size() >= 1, name, "have an axis");
+  const int64_t width = shape[0] == 0 ? 0 : Size(buffer) / shape[0];
+  return {buffer.untyped_data(), FloatType(buffer, name), shape[0], width};
+}
+
 // A matrix with a row per bag.
 Matrix AsPooled(Buffer buffer, const char* name, const Bags& bags, const Matrix& table) {
   const Matrix matrix = AsMatrix(buffer, name);
@@ -177,14 +185,16 @@ MultiJob MakeMultiJob(Buffer ids, const std::vector<Buffer>& tables, Buffer join
 
 PutJob MakePutJob(const BagOperands& bags, Buffer table, Buffer rows, Buffer out) {
   PutJob job;
-  job.table = AsMatrix(out, "the result");
+  job.table = AsRows(out, "the result");
   Require(table.size_bytes() == out.size_bytes() &&
               (Size(out) == 0 || table.untyped_data() == job.table.data),
           "the result", "alias the table");
   job.bags = AsBags(bags, job.table.rows);
   Require(!job.bags.offsets && job.bags.bag_size == 1, "ids", "be one column");
-  job.rows = AsPooled(rows, "the rows", job.bags, job.table);
-  Require(job.rows.type == job.table.type, "the rows", "have the table's type");
+  job.rows = AsRows(rows, "the rows");
+  Require(job.rows.type == job.table.type && job.rows.rows == job.bags.num_ids &&
+              (Size(out) == 0 || job.rows.rows == 0 || job.rows.width == job.table.width),
+          "the rows", "be one for each id, and like the table's");
   return job;
 }
 

@@ -157,11 +157,18 @@ def id_norms(matrix: BagMatrix, table: jax.Array, *, p: float, dtype: DType) -> 
     return jnp.where(matrix.counting(), norms, 0)
 
 
+def sum_over_equal(ids: jax.Array, values: jax.Array) -> jax.Array:
+    """Gives each of the flat ids the sum of the values at all the ids that equal it."""
+    ordered, order = jax.lax.sort_key_val(ids, jnp.arange(ids.size, dtype=np.int32))
+    run = jnp.cumsum(ordered != jnp.concatenate([ordered[:1], ordered[:-1]]), dtype=np.int32)
+    run_of_id = jnp.zeros_like(run).at[order].set(run)
+    return _take(jnp.zeros_like(values).at[run_of_id].add(values), run_of_id)
+
+
 def id_counts(matrix: BagMatrix) -> jax.Array:
     counting = matrix.counting()
-    ordered = jnp.sort(jnp.where(counting, matrix.ids, -1).ravel())
-    first, past = (jnp.searchsorted(ordered, matrix.ids, side=side) for side in ("left", "right"))
-    return jnp.where(counting, past - first, 0).astype(np.int32)
+    counts = sum_over_equal(matrix.ids.ravel(), counting.ravel().astype(np.int32))
+    return jnp.where(counting, counts.reshape(counting.shape), 0)
 
 
 def bag_sizes(matrix: BagMatrix) -> jax.Array:

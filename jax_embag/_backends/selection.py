@@ -104,3 +104,20 @@ def backend_info() -> BackendInfo:
     if not use_native():
         return BackendInfo(platforms, None, ())
     return BackendInfo(platforms | {"cpu": "native"}, cpu.active_isa(), tuple(cpu.available_isas()))
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` that `jax.export.export` needs to accept the native kernels.
+
+    The exported program runs in any process that has imported the same release of jax_embag.
+
+    Example:
+        >>> import jax
+        >>> import jax_embag as je
+        >>> export = jax.export.export(jax.jit(je.embedding), disabled_checks=je.export_checks())
+        >>> shapes = jax.ShapeDtypeStruct((9, 4), "float32"), jax.ShapeDtypeStruct((2,), "int32")
+        >>> export(*shapes).out_avals[0].shape
+        (2, 4)
+    """
+    targets = [] if _PURE_ONLY else cpu.registrations()
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]

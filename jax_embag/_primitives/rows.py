@@ -32,5 +32,9 @@ _put_rows = Shortcut("put_rows", _scatter, _put, _types)
 
 
 def put_rows(matrix: BagMatrix, table: jax.Array, rows: jax.Array) -> jax.Array:
-    """Sets the row of each bag of one id. Equal ids must bring equal rows."""
-    return _put_rows(table, matrix.ids, rows.astype(table.dtype), native=matrix.native)[0]
+    """Sets the row of each bag of one id. Equal ids must bring equal rows.
+
+    The table may have any rank, because XLA copies a donated one that is reshaped around the call.
+    """
+    rows = rows.astype(table.dtype).reshape(matrix.num_bags, *table.shape[1:])
+    return _put_rows(table, matrix.ids, rows, native=matrix.native)[0]

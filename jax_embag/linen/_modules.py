@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import linen as nn
+from flax.core import FrozenDict
 
 from jax_embag._layers import base, specs
 from jax_embag._layers.sources import Initializer, standard_normal
@@ -97,3 +98,8 @@ class EmbeddingBagCollection(base.CollectionLayer, _RowOptions):
     tables: Mapping[str, TableSpec]
 
     __call__ = base.CollectionLayer.__call__
+
+    def __post_init__(self) -> None:
+        specs.tables_of_features(self.tables)
+        self.tables = FrozenDict(self.tables)  # so that the module hashes
+        super().__post_init__()

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_embag._arrays import as_floats, as_integers, as_reals, describe
-from jax_embag._backends import selection
+from jax_embag._backends import pure, selection
 from jax_embag._backends.matrix import BagMatrix
 from jax_embag._limits import check_limits
 from jax_embag._ops import matrices
@@ -172,24 +171,20 @@ def _sparse(
     native: bool,
 ) -> SparseWngradUpdate:
     grad, b, lr, eps = _widen(param, grad, seq_b, lr, eps)
-    table = param.reshape(param.shape[0], math.prod(param.shape[1:]))
-    matrix = matrices.single_ids(ids, table.shape[0], options, native).replace(poison=False)
+    matrix = matrices.single_ids(ids, param.shape[0], options, native).replace(poison=False)
     counting = matrix.counting()
-    grad = jnp.where(counting, grad.reshape(ids.size, table.shape[1]), 0)
-    table = _add_rows(matrix, table, lr / (b + eps) * grad)
+    grad = jnp.where(counting, grad.reshape(ids.size, math.prod(param.shape[1:])), 0)
     growth = jnp.sum(grad * (grad / jnp.where(counting.any(), b, 1)))
-    return SparseWngradUpdate(table.reshape(param.shape), _like_accumulator(b + growth, seq_b))
+    param = _add_rows(matrix, param, lr / (b + eps) * grad)
+    return SparseWngradUpdate(param, _like_accumulator(b + growth, seq_b))
 
 
-def _add_rows(matrix: BagMatrix, table: jax.Array, steps: jax.Array) -> jax.Array:
-    if table.size == 0 or steps.size == 0:
-        return table
-    ids = jnp.where(matrix.counting(), matrix.ids, table.shape[0])[:, 0]
-    if table.dtype == steps.dtype:
-        return table.at[ids].add(steps, mode="drop")
-    # A narrower table is rounded once, so repeated ids are first summed under the position at
-    # which each would be sorted in.
-    groups = jnp.searchsorted(jnp.sort(ids), ids).astype(np.int32)
-    totals = jnp.zeros_like(steps).at[groups].add(steps)[groups]
-    rows = sums.pool(matrix, table, None, dtype=steps.dtype)
-    return put_rows(matrix, table, rows + totals)
+def _add_rows(matrix: BagMatrix, param: jax.Array, steps: jax.Array) -> jax.Array:
+    if param.size == 0 or steps.size == 0:
+        return param
+    ids = jnp.where(matrix.counting(), matrix.ids, param.shape[0])[:, 0]
+    if param.dtype == steps.dtype:
+        return param.at[ids].add(steps.reshape(ids.size, *param.shape[1:]), mode="drop")
+    # A narrower row is rounded once, so the steps of equal ids are summed first.
+    rows = sums.pool(matrix, param.reshape(param.shape[0], -1), None, dtype=steps.dtype)
+    return put_rows(matrix, param, rows + pure.sum_over_equal(ids, steps))

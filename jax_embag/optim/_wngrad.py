@@ -1,9 +1,11 @@
 """Wngrad: gradient descent whose step shrinks by one running scalar for each leaf."""
 
+from numbers import Real
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jax_embag._options import hyperparameter
@@ -89,7 +91,7 @@ def wngrad(
         update = -learning_rate * g / (b + eps)
         b += Σg² / (b + eps)
 
-    Both lines use the old b. Large gradients raise b, so a rate that is too high corrects itself.
+    Both lines use the old b. Large gradients raise b, so it stays finite where SGD diverges.
 
     Args:
         learning_rate: a number or a schedule. The first step is that of SGD at a rate of
@@ -108,6 +110,8 @@ def wngrad(
         >>> updates.tolist(), float(state[0].b)
         ([-1.5, -2.0], 14.5)
     """
+    if not callable(learning_rate) and not isinstance(learning_rate, (jax.Array, np.ndarray, Real)):
+        raise TypeError(f"learning_rate must be a number or a schedule, but got {learning_rate!r}.")
     return _in_float32_or_wider(
         optax.chain(
             _rule(initial_accumulator_value, eps), optax.scale_by_learning_rate(learning_rate)

@@ -1,0 +1,47 @@
+import jax
+import numpy as np
+import pytest
+
+import jax_embag as je
+from jax_embag._backends import selection
+
+ISAS = je.backend_info().available_isas
+
+
+def _using(name):
+    if name == "jax":
+        with selection.pure_jax():
+            yield name
+        return
+    before = selection.cpu.active_isa()
+    selection.cpu.select_isa(name)
+    yield name
+    selection.cpu.select_isa(before)
+
+
+@pytest.fixture(params=[*ISAS, "jax"])
+def backend(request):
+    """Each instruction set that this machine has, and the pure-JAX path."""
+    yield from _using(request.param)
+
+
+@pytest.fixture(params=ISAS)
+def isa(request):
+    yield from _using(request.param)
+
+
+@pytest.fixture(params=[*ISAS[-1:], "jax"])
+def path(request):
+    """Native and pure, for behaviour that does not depend on the instruction set."""
+    yield from _using(request.param)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

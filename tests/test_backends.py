@@ -1,0 +1,195 @@
+"""Which code runs: the compiled programs, the environment's settings, and the self-check."""
+
+import functools
+import shutil
+import site
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_embag as je
+from jax_embag import _selfcheck
+from jax_embag._backends import native, selection
+from jax_embag._primitives import kernel
+from tests.support import (
+    FLOATS,
+    ROOT,
+    T,
+    assert_equal,
+    kernels_called,
+    needs_kernels,
+    output_of,
+    run_python,
+    temporary_bytes,
+    x64_for,
+)
+
+pytestmark = needs_kernels
+IDS = np.array([[0, 1], [2, 2]], np.int32)
+
+
+def trained(**options):
+    def loss(table, weights, ids):
+        return (je.embedding_bag(table, ids, per_sample_weights=weights, **options) ** 2).sum()
+
+    return jax.value_and_grad(loss, (0, 1))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("options", "weighted", "kernels"),
+    [
+        ({"mode": "sum"}, True, {"pool", "pool_transpose", "row_dot"}),
+        ({"mode": "sqrtn"}, True, {"pool", "pool_transpose", "row_dot"}),
+        ({"mode": "mean"}, False, {"bag_sizes", "pool", "pool_transpose"}),
+        ({"mode": "max", "max_norm": 1.0}, False, {"id_norms", "max_pool", "pick_transpose"}),
+        (
+            {"mode": "sum", "scale_grad_by_freq": True},
+            False,
+            {"id_counts", "pool", "pool_transpose"},
+        ),
+    ],
+)
+def test_the_compiled_program_calls_the_kernels(dtype, options, weighted, kernels):
+    with x64_for(dtype):
+        operands = jnp.asarray(T, dtype), jnp.ones(IDS.shape, dtype) if weighted else None, IDS
+        assert set(kernels_called(trained(**options), *operands)) == kernels
+
+
+def test_the_pure_path_calls_none():
+    with selection.pure_jax():
+        assert kernels_called(trained(), T, None, IDS) == []
+
+
+def test_only_the_gradients_that_are_asked_for_are_computed():
+    def loss(table, weights):
+        return je.embedding_bag(table, IDS, mode="sum", per_sample_weights=weights).sum()
+
+    assert kernels_called(jax.grad(loss, 0), T, T[:2]) == ["pool_transpose"]
+    assert kernels_called(jax.grad(loss, 1), T, T[:2]) == ["row_dot"]
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_temporary_memory_follows_the_ids_not_the_rows(mode, dtype):
+    def measure(rows, width, bag_size):
+        shape = jax.ShapeDtypeStruct
+        weights = None if mode == "max" else shape((8, bag_size), "float32")
+        step = trained(mode=mode, max_norm=1.0, scale_grad_by_freq=mode != "max")
+        return temporary_bytes(
+            step, shape((rows, width), dtype), weights, shape((8, bag_size), "int32")
+        )
+
+    base = measure(1000, 16, 10_000)
+    assert base < 100 * 80_000
+    assert measure(1_000_000, 1024, 10_000) < base + 8 * 1024 * 16  # a few [bags, width] arrays
+
+
+def test_a_lookup_leaves_no_effect_to_slow_dispatch():
+    assert not jax.make_jaxpr(trained())(T, None, IDS).effects
+
+
+def lower_for(platform):
+    return jax.jit(trained()).trace(T, None, IDS).lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_a_gpu_gets_pure_jax_and_one_warning():
+    kernel._warn_of_missing_gpu_kernels.cache_clear()
+    with pytest.warns(UserWarning, match="no kernels for this GPU") as caught:
+        text = lower_for("cuda") + lower_for("rocm")
+    assert len(caught) == 1
+    assert "custom_call" not in text
+
+
+def test_a_tpu_and_a_forced_pure_path_get_no_warning():
+    kernel._warn_of_missing_gpu_kernels.cache_clear()
+    with warnings.catch_warnings(action="error"):
+        assert "custom_call" not in lower_for("tpu")
+        with selection.pure_jax():
+            assert "custom_call" not in lower_for("cuda")
+
+
+def test_a_handler_refuses_operands_that_do_not_fit():
+    call = jax.ffi.ffi_call("jax_embag_pool", jax.ShapeDtypeStruct((3, 2), "float32"))
+    absent = jnp.zeros(0)
+    attributes = {"has_padding": False, "padding": np.int64(0), "poison": True}
+    with pytest.raises(Exception, match="the result must have a row per bag"):
+        call(IDS, absent, T, absent, absent, **attributes).block_until_ready()
+
+
+INFO = "import jax_embag as je; info = je.backend_info(); print(info.platforms['cpu'], info.isa)"
+
+
+def test_the_fastest_instruction_set_is_the_default():
+    assert output_of("-c", INFO).split() == ["native", je.backend_info().available_isas[-1]]
+
+
+def test_forcing_an_instruction_set():
+    assert output_of("-c", INFO, JAX_EMBAG_ISA="generic").split() == ["native", "generic"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("JAX_EMBAG_ISA", "sse", "must be one of generic, avx2"),
+        ("JAX_EMBAG_BACKEND", "cuda", "must be one of native, jax"),
+        ("JAX_EMBAG_HUGE_PAGES", "no", "must be one of 0, 1"),
+        (
+            "JAX_EMBAG_ISA",
+            "avx2" if "neon" in je.backend_info().available_isas else "neon",
+            "this processor can only run generic",
+        ),
+    ],
+)
+def test_bad_settings(name, value, message):
+    assert f"{name} is '{value}', but {message}" in run_python("-c", INFO, **{name: value}).stderr
+
+
+def test_a_broken_extension_is_an_error_unless_pure_jax_is_forced(tmp_path):
+    shutil.copytree(ROOT / "jax_embag", tmp_path / "jax_embag")
+    (tmp_path / "jax_embag" / "_cpu.so").write_text("not a library")
+    # Without `site`, an editable install cannot redirect the import.
+    run = functools.partial(
+        run_python, "-S", "-c", INFO, cwd=tmp_path, PYTHONPATH=":".join(site.getsitepackages())
+    )
+    assert "could not load its CPU kernels: " + str(tmp_path) in run().stderr
+    assert run(JAX_EMBAG_BACKEND="jax").stdout.split() == ["jax", "None"]
+
+
+def test_flax_is_imported_only_when_a_layer_is_used():
+    code = "import sys, jax_embag as je; print('flax' in sys.modules, je.nnx.Embedding.__name__)"
+    assert output_of("-c", code).split() == ["False", "Embedding"]
+
+
+def test_the_self_check_passes():
+    output = output_of("-m", "jax_embag")
+    assert "cpu: native kernels" in output
+    assert output.count("checks ok") == 4
+
+
+def test_the_self_check_notices_a_wrong_kernel(monkeypatch, capsys):
+    call = native._call
+
+    def wrong_row_dot(name, *args, **options):
+        results = call(name, *args, **options)
+        return [results[0] * 1.01] if name == "row_dot" else results
+
+    monkeypatch.setattr(native, "_call", wrong_row_dot)
+    monkeypatch.setattr(_selfcheck, "FLOAT_TYPES", [np.dtype("float32")])
+    monkeypatch.setattr(_selfcheck, "CHECKS", {"sum": _selfcheck.CHECKS["weighted sum"]})
+    try:
+        jax.clear_caches()
+        assert _selfcheck.main() == 1
+    finally:
+        jax.clear_caches()
+    assert "MISMATCH in sum" in capsys.readouterr().out
+
+
+def test_without_jit(path):
+    with jax.disable_jit():
+        _, (gradient, _) = trained(mode="sum")(T, None, IDS)
+        assert_equal(je.multi_embedding([T, T], IDS)[0], [1, 10, 2, 20])
+    assert_equal(gradient[:, 0], [6, 6, 24, 0, 0])

@@ -1,0 +1,132 @@
+"""Wngrad as an optax transformation."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jax_embag as je
+from tests.support import FLOATS, assert_close, assert_equal, assert_trees_close, x64_for
+
+
+def minimize(tx, loss, params, steps):
+    def step(carry, _):
+        params, state = carry
+        updates, state = tx.update(jax.grad(loss)(params), state, params)
+        return (optax.apply_updates(params, updates), state), None
+
+    return jax.lax.scan(step, (params, tx.init(params)), length=steps)[0][0]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_rule_with_one_accumulator_for_each_leaf(rng, dtype):
+    tx, b = je.optim.wngrad(0.7, 3.0, 0.5), {"table": 3.0, "bias": 3.0}
+    shapes = {"table": (50, 4), "bias": ()}
+    with x64_for(dtype):
+        state = tx.init({name: jnp.zeros(shape, dtype) for name, shape in shapes.items()})
+        for _ in range(3):
+            grads = {name: jnp.asarray(rng.standard_normal(s), dtype) for name, s in shapes.items()}
+            updates, state = tx.update(grads, state)
+            for name, grad in grads.items():
+                g = np.asarray(grad, float)
+                assert updates[name].dtype == grad.dtype
+                assert_close(updates[name], -0.7 * g / (b[name] + 0.5))
+                b[name] += (g**2).sum() / (b[name] + 0.5)
+                assert state[0].b[name].dtype == ("float64" if dtype == "float64" else "float32")
+                assert_close(state[0].b[name], b[name])
+
+
+def test_scale_by_wngrad_has_no_rate_and_no_sign():
+    tx = je.optim.scale_by_wngrad(2.0, eps=0.5)
+    updates, state = tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))
+    assert_close(updates, [1.2, 1.6])
+    assert_close(state.b, 12)
+
+
+def test_float16_neither_overflows_the_accumulator_nor_underflows_the_step():
+    tx = je.optim.wngrad(1e4, 1e4, 0.0)
+    grads = [jnp.full(4, 1000, jnp.float16), jnp.full(4, 2.0**-14, jnp.float16)]
+    updates, state = tx.update(grads, tx.init(grads))
+    assert_close(state[0].b[0], 1e4 + 400)
+    assert_equal(updates[1], -grads[1])
+
+
+def test_it_recovers_a_linear_model(rng):
+    x, truth = rng.standard_normal((200, 4), np.float32), np.array([2, -3, 0.5, 0], np.float32)
+
+    def loss(params):
+        return jnp.mean((x @ params["w"] + params["c"] - (x @ truth + 1)) ** 2)
+
+    params = minimize(je.optim.wngrad(20.0), loss, {"w": jnp.zeros(4), "c": jnp.zeros(())}, 200)
+    np.testing.assert_allclose(np.append(params["w"], params["c"]), [*truth, 1], atol=1e-4)
+
+
+@pytest.mark.parametrize("rate", [1.0, 10.0, 100.0])
+def test_it_stays_finite_where_sgd_diverges(rate):
+    def loss(x):
+        return (jnp.array([2.0, 5.0]) * x**2).sum()
+
+    assert not np.isfinite(minimize(optax.sgd(rate), loss, jnp.ones(2), 500)).any()
+    early, late = (minimize(je.optim.wngrad(rate, 1.0), loss, jnp.ones(2), n) for n in (10, 500))
+    assert loss(late) < loss(early) < np.inf
+
+
+def run(tx, gradients):
+    state, all_updates = tx.init(gradients[0]), []
+    for gradient in gradients:
+        updates, state = jax.jit(tx.update)(gradient, state, gradient)
+        all_updates.append(updates)
+    return all_updates
+
+
+G = [jnp.array([3.0, 4.0]), jnp.array([1.0, -2.0]), jnp.array([0.5, 8.0]), jnp.array([1.5, 0.0])]
+
+
+def test_a_schedule():
+    want = [(i + 1) * update for i, update in enumerate(run(je.optim.wngrad(1.0), G))]
+    assert_trees_close(run(je.optim.wngrad(lambda step: step + 1.0), G), want)
+
+
+def test_a_chain():
+    chained = optax.chain(optax.clip(1.0), je.optim.scale_by_wngrad(), optax.scale(-2.0))
+    assert_trees_close(run(chained, G), run(je.optim.wngrad(2.0), [g.clip(-1, 1) for g in G]))
+
+
+def test_inject_hyperparams():
+    tx = optax.inject_hyperparams(je.optim.wngrad)(learning_rate=2.0, initial_accumulator_value=3.0)
+    assert_trees_close(run(tx, G), run(je.optim.wngrad(2.0, 3.0), G))
+    state = tx.init(G[0])
+    state.hyperparams["learning_rate"] = jnp.array(6.0)
+    assert_close(tx.update(G[0], state)[0], -6 * G[0] / (3 + 1e-5))
+
+
+def test_multi_steps():
+    got = run(optax.MultiSteps(je.optim.wngrad(2.0, 3.0), 2), G)
+    assert not np.any(got[::2])
+    assert_trees_close(
+        got[1::2], run(je.optim.wngrad(2.0, 3.0), [(G[0] + G[1]) / 2, (G[2] + G[3]) / 2])
+    )
+
+
+def test_the_states_layout_is_a_stored_format():
+    state = je.optim.wngrad(lambda step: 1.0).init({"t": jnp.zeros((3, 2), jnp.bfloat16)})
+    layout = {
+        jax.tree_util.keystr(p): x.aval.str_short() for p, x in jax.tree.leaves_with_path(state)
+    }
+    assert layout == {"[0].b['t']": "float32[]", "[1].count": "int32[]"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"eps": -1}, ValueError, "eps must be at least 0"),
+        ({"initial_accumulator_value": np.nan}, ValueError, "initial_accumulator_value must be"),
+        ({"initial_accumulator_value": 0, "eps": 0}, ValueError, "both 0"),
+        ({"eps": None}, TypeError, "eps must be a number"),
+        ({"learning_rate": None}, TypeError, "learning_rate must be a number or a schedule"),
+    ],
+)
+def test_bad_settings(arguments, error, message):
+    with pytest.raises(error, match=message):
+        je.optim.wngrad(**{"learning_rate": 1.0, **arguments})
