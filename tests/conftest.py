@@ -1,3 +1,11 @@
+import os
+
+# Compiling thousands of tiny programs is most of the suite's time, and these flags cut it by a
+# third. They do not affect the kernels, and the tests that start a process run without them.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+)
+
 import jax
 import numpy as np
 import pytest

@@ -122,7 +122,7 @@ def temporary_bytes(function, *args, **jit_options):
 
 
 def run_python(*arguments, cwd=ROOT, **environment):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("JAX_EMBAG_")}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_EMBAG_", "XLA_"))}
     return subprocess.run(
         [sys.executable, *arguments],
         env=inherited | environment,

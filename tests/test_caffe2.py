@@ -1,6 +1,6 @@
 """wngrad_update and sparse_wngrad_update.
 
-data/wngrad_caffe2.json holds inputs, and what the operators of PyTorch 1.8.0's Caffe2 gave for them.
+data/wngrad_caffe2.json holds inputs, and what Caffe2's operators gave for them in PyTorch 1.8.0.
 """
 
 import json

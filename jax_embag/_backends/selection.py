@@ -23,7 +23,9 @@ def _setting(name: str, choices: tuple[str, ...]) -> str | None:
 _PURE_ONLY = _setting("JAX_EMBAG_BACKEND", ("native", "jax")) == "jax"
 
 if TYPE_CHECKING:
-    from jax_embag import _cpu as cpu
+    from jax_embag import _cpu
+
+    cpu = _cpu
 elif not _PURE_ONLY:
     try:
         cpu = importlib.import_module("jax_embag._cpu")

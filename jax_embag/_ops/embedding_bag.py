@@ -98,7 +98,8 @@ def embedding_bag(
         _refuse_twice_given(indices, offsets, per_sample_weights)
         if indices.weights is not None:
             per_sample_weights, weights_name = indices.weights, "Bags.weights"
-        indices, offsets, closed = indices.indices, as_integers(indices.offsets, "offsets"), True
+        offsets, closed = as_integers(indices.offsets, "offsets"), True
+        indices = indices.indices
 
     ids = as_integers(indices, "indices")
     starts = None if offsets is None else require_vector(as_integers(offsets, "offsets"), "offsets")
@@ -112,7 +113,9 @@ def embedding_bag(
     if isinstance(weights, np.ndarray) and is_integer(weights.dtype):
         weights = weights.astype(sum_type(canonical(table.dtype), dtype))  # before JAX wraps them
     matrices.check_ids(ids, table.shape[0], options.poison, _check_offsets(ids, starts, closed))
-    return _pool_bags(table, ids, starts, weights, closed, dtype, options, selection.use_native())
+    native = selection.use_native()
+    pooled: jax.Array = _pool_bags(table, ids, starts, weights, closed, dtype, options, native)
+    return pooled
 
 
 def _refuse_twice_given(bags: Bags, offsets: object, weights: object) -> None:
@@ -199,9 +202,9 @@ def _pool_bags(
         weights = weights.astype(wide).reshape(matrix.ids.shape)
     divisors, weights = matrices.divisors_and_weights(matrix, weights, options.mode, wide)
     matrix = matrices.with_scales(matrix, table, options, wide).replace(divisors=divisors)
-    pooled: jax.Array
     if options.mode == "max":
         pooled = gradients.max_pool(options.forward_mode)(matrix, table, dtype=dtype)
     else:
         pooled = gradients.pool(options.forward_mode)(matrix, table, weights, dtype=dtype)
-    return pooled if offsets is not None else pooled.reshape(*ids.shape[:-1], table.shape[1])
+    bags_shape = ids.shape[:-1] if offsets is None else (matrix.num_bags,)
+    return jnp.reshape(pooled, (*bags_shape, table.shape[1]))
