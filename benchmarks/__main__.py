@@ -8,10 +8,15 @@ import jax
 import torch
 
 import jax_embag as je
-from benchmarks import bags, lookups
+from benchmarks import accuracy, bags, lookups
 from benchmarks.report import Effort
 
-_SUITES = {"bags": bags.run, "lookups": lookups.run_single, "multi": lookups.run_multi}
+_SUITES = {
+    "bags": bags.run,
+    "lookups": lookups.run_single,
+    "multi": lookups.run_multi,
+    "multiply": accuracy.run,
+}
 
 
 def main() -> None:

@@ -1,0 +1,34 @@
+"""The examples in the README and the manual run. Docstrings run as doctests."""
+
+import importlib.metadata
+import re
+
+import pytest
+
+import jax_embag as je
+from tests.support import ROOT, output_of
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S))
+
+
+def test_the_readme(tmp_path):
+    assert output_of("-c", code_of("README.md"), cwd=tmp_path) == "(100000, 64)\n"
+
+
+def test_the_reference():
+    pytest.importorskip("flax")
+    code = code_of("docs/reference.md")
+    assert "assert " in code
+    exec(code, {})
+
+
+def test_the_reference_names_everything_public():
+    text = (ROOT / "docs/reference.md").read_text("utf-8")
+    functions = [name for name in je.__all__ + je.optim.__all__ if name.islower()]
+    assert [name for name in functions if name not in text] == []
+
+
+def test_the_version_is_the_packages():
+    assert je.__version__ == importlib.metadata.version("jax_embag")
