@@ -31,7 +31,7 @@ def as_array(value: Any, name: str) -> AnyArray:
     if hasattr(value, "detach"):
         return _from_torch(value)
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value)
     except ValueError as error:
@@ -39,6 +39,12 @@ def as_array(value: Any, name: str) -> AnyArray:
             f"{name} is not rectangular: its lists differ in length. For bags of different "
             "lengths, use jax_embag.pack_bags."
         ) from error
+    if array.dtype == object and array.ndim == 0 and type(value) is not int:
+        hint = " Pass its weight." if hasattr(value, "weight") else ""
+        if hasattr(value, "offsets"):
+            hint = " Only embedding_bag takes Bags, as indices; if swapped, the table comes first."
+        raise TypeError(f"{name} must be an array or a list, but got {type(value).__name__}.{hint}")
+    return array
 
 
 def _from_torch(tensor: Any) -> AnyArray:
@@ -53,13 +59,14 @@ def as_integers(value: Any, name: str) -> AnyArray:
     array = as_array(value, name)
     if is_integer(array.dtype):
         return array
-    if not hasattr(value, "dtype"):
+    if isinstance(array, np.ndarray):
         if array.size == 0:  # NumPy reads an empty list as floats.
             return array.astype(np.int32)
-        if all(type(x) is int for x in np.asarray(value, object).flat):
+        if array is not value and all(type(x) is int for x in np.asarray(value, object).flat):
             raise ValueError(f"{name} holds an integer that does not fit in int64.")
-    got = type(value).__name__ if array.dtype == object and array.ndim == 0 else describe(array)
-    raise TypeError(f"{name} must hold integers, but got {got}. Pass an integer array or list.")
+    raise TypeError(
+        f"{name} must hold integers, but got {describe(array)}. Pass an integer array or list."
+    )
 
 
 def as_reals(value: Any, name: str) -> AnyArray:

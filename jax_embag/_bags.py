@@ -118,7 +118,8 @@ def pack_bags(
 
     Args:
         lists_of_ids: one list or array of ids for each bag.
-        weights: one list of weights for each bag, as long as its ids.
+        weights: one list of weights for each bag, as long as its ids. Arrays keep their type, and
+            lists give floats.
         capacity: the length to pad the ids and weights to, with zeros. By default it is the first
             of 16, 24, 32, 48, 64, 96, ... that fits, so that few shapes need compiling.
 
@@ -183,8 +184,14 @@ def _joined_ids(bags: list[HostArray]) -> HostArray:
     return narrow if np.array_equal(narrow, joined) else joined
 
 
+def _as_weights(values: Any, name: str) -> AnyArray:
+    """A list gives floats even if it happens to hold integers, so that batches share a type."""
+    array = as_reals(values, name)
+    return array if hasattr(values, "dtype") else array.astype(float)
+
+
 def _joined_weights(weights: Any, ids: list[HostArray]) -> HostArray:
-    bags = _host_vectors(weights, "weights", as_reals)
+    bags = _host_vectors(weights, "weights", _as_weights)
     if len(bags) != len(ids):
         raise ValueError(f"weights has {len(bags)} lists, but lists_of_ids has {len(ids)}.")
     for bag, (own_weights, own_ids) in enumerate(zip(bags, ids, strict=True)):
@@ -194,7 +201,8 @@ def _joined_weights(weights: Any, ids: list[HostArray]) -> HostArray:
                 f"{len(own_ids)}. Give one weight for each id."
             )
     # An empty list reads as float64, which must not decide the type.
-    joined = np.concatenate([bag for bag in bags if bag.size] or [np.zeros(0)])
+    typed = [bag for bag in bags if bag.size or bag.dtype != np.float64]
+    joined = np.concatenate(typed or [np.zeros(0)])
     if is_integer(joined.dtype):
         _values.check_fits(joined, "concatenate(weights)")
     return joined.astype(canonical(joined.dtype))

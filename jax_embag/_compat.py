@@ -1,38 +1,33 @@
 """The parts of JAX that are private or that change between its releases."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Set
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import checkify
 from jax.extend.core import Primitive
 
-try:
-    from jax._src.checkify import error_checks as _checkify_rules
-except ImportError:
-    _checkify_rules = None  # type: ignore[assignment]
 
-
-def define_checkify_rule(primitive: Primitive, function: Callable[..., Any]) -> bool:
-    """Makes `checkify` run `function`, which holds checks, in place of `primitive`.
+def define_checkify_rule(primitive: Primitive, checks: Callable[..., None]) -> None:
+    """Makes `checkify` run `checks` on the operands of a primitive that returns the first of them.
 
     The public way, `checkify.debug_check`, leaves an effect in the program, and `jit` dispatches a
     program with effects from Python: 50 to 70 microseconds a call instead of 4, on jax 0.10.2 and
-    0.12.1. Returns False if this JAX keeps its rules elsewhere.
+    0.12.1. This way is private and may stop working, so the caller must try it first.
     """
-    if _checkify_rules is None:
-        return False
+    from jax._src.checkify import error_checks
 
-    def rule(error: checkify.Error, enabled: Any, *args: Any, **params: Any) -> Any:
-        def after_earlier_errors() -> Any:
-            checkify.check_error(error)
-            return function(*args, **params)
+    def rule(*args: Any, **params: Any) -> Any:
+        # What comes before the operands differs between releases, and ends with the set of enabled
+        # errors. The rule for `jit` is handed all of it unread.
+        start = 1 + next(i for i, x in enumerate(args) if isinstance(x, Set))
+        jitted = jax.jit(functools.partial(checks, **params))
+        (call,) = jax.make_jaxpr(jitted)(*args[start:]).eqns
+        error, _ = error_checks[call.primitive](*args, **call.params)
+        return error, args[start]
 
-        return checkify.checkify(after_earlier_errors, enabled)()
-
-    _checkify_rules[primitive] = rule
-    return True
+    error_checks[primitive] = rule
 
 
 def vary_together(arrays: list[jax.Array]) -> list[jax.Array]:

@@ -30,6 +30,12 @@ def _scalar_kind(value: Any) -> str | None:
     return np.asarray(value).dtype.kind
 
 
+def plain(value: Any) -> Any:
+    """A known scalar array as a Python scalar, which hashes and stays static. Others unchanged."""
+    is_array = isinstance(value, np.generic | np.ndarray | jax.Array)
+    return value.item() if is_array and _scalar_kind(value) else value
+
+
 def integer(value: Any, name: str, least: int | None = None) -> int:
     if _scalar_kind(value) not in ("i", "u"):
         raise _wrong_type(name, "an integer", value)
@@ -83,7 +89,12 @@ def float_type(value: Any, name: str) -> DType:
 
 def _padding_row(padding_idx: Any, num_rows: int) -> int:
     row = integer(padding_idx, "padding_idx")
-    if not -num_rows <= row < num_rows:
+    if not isinstance(num_rows, int):
+        if row < 0:
+            raise ValueError(
+                f"padding_idx is {row}, but a table of symbolic height has no known end."
+            )
+    elif not -num_rows <= row < num_rows:
         raise ValueError(
             f"padding_idx is {row}, but the table has {num_rows} rows. To pad with an id outside "
             'the table, pass out_of_range="skip" instead.'

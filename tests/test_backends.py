@@ -191,5 +191,9 @@ def test_the_self_check_notices_a_wrong_kernel(monkeypatch, capsys):
 def test_without_jit(path):
     with jax.disable_jit():
         _, (gradient, _) = trained(mode="sum")(T, None, IDS)
-        assert_equal(je.multi_embedding([T, T], IDS)[0], [1, 10, 2, 20])
+        joined = je.multi_embedding([T.astype(float), T], IDS)
+        weighted = je.embedding_bag(T, [0, 1], mode="sum", per_sample_weights=[0.5, 2.0])
+    assert joined.dtype == weighted.dtype == np.float32
+    assert_equal(joined[0], [1, 10, 2, 20])
+    assert_equal(weighted, [4.5, 45])
     assert_equal(gradient[:, 0], [6, 6, 24, 0, 0])

@@ -27,10 +27,11 @@ LOOKUPS = {
     [
         (IDS, T, TypeError, "table.* must be float32.*got int.*swapped"),
         (T.astype(np.complex64), IDS, TypeError, "table.* must be float32.*complex64"),
+        (je.Bags(IDS, [0, 3]), T, TypeError, "table.* but got Bags.*the table comes first"),
         (T[0], IDS, ValueError, r"table.* must have two axes.*float32\[2\]"),
         (T, IDS * 1.0, TypeError, "indices must hold integers, but got float64"),
         (T, IDS > 0, TypeError, "indices must hold integers, but got bool"),
-        (T, None, TypeError, "indices must hold integers, but got NoneType"),
+        (T, None, TypeError, "indices must be an array or a list, but got NoneType"),
         (T, [[0, 1], [2]], ValueError, "indices is not rectangular.*pack_bags"),
         (T, [2**70], ValueError, "indices holds an integer that does not fit"),
         (
@@ -106,7 +107,7 @@ BAGS = je.Bags(IDS, [0, 3], [1.0, 1.0, 1.0])
         ({"offsets": [0, 4]}, ValueError, r"offsets\[1\] is 4, but there are only 3 ids"),
         ({"offsets": [0, 2**32]}, ValueError, r"offsets\[1\] is 4294967296"),
         ({"indices": je.Bags(IDS, [0, 4])}, ValueError, r"offsets\[1\] is 4"),
-        ({"indices": je.Bags(IDS, None)}, TypeError, "offsets must hold integers"),
+        ({"indices": je.Bags(IDS, None)}, TypeError, "offsets must be an array"),
         ({"indices": je.Bags(IDS, [0, 3], [1.0])}, ValueError, "Bags.weights has shape"),
         ({"indices": BAGS, "offsets": [0]}, ValueError, "offsets was given beside a Bags"),
         ({"indices": BAGS, "per_sample_weights": IDS}, ValueError, "only once"),

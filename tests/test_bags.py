@@ -31,6 +31,11 @@ def test_weights_keep_their_type():
     assert je.pack_bags([[], [1]], [[], np.ones(1, jnp.bfloat16)]).weights.dtype == jnp.bfloat16
 
 
+def test_the_weights_type_does_not_depend_on_the_batch():
+    assert je.pack_bags([np.array([])], [np.ones(0, jnp.bfloat16)]).weights.dtype == jnp.bfloat16
+    assert je.pack_bags([[1]], [[2]]).weights.dtype == np.float32
+
+
 def test_negative_and_wide_ids_survive(x64):
     assert je.pack_bags([[-1]]).indices.dtype == np.int32
     assert je.pack_bags([[-1], [2**40]]).indices[:2].tolist() == [-1, 2**40]
@@ -50,7 +55,7 @@ def test_negative_and_wide_ids_survive(x64):
         ({"weights": [[1, 1]]}, ValueError, "weights has 1 lists, but lists_of_ids has 2"),
         ({"weights": [[1], [1, 1]]}, ValueError, r"weights\[0\] has 1 entries"),
         ({"weights": [[1, 1], ["a"]]}, TypeError, r"weights\[1\] must hold floats"),
-        ({"weights": [[1, 1], [2**40]]}, ValueError, "would wrap in int32"),
+        ({"weights": [np.array([1, 1]), np.array([2**40])]}, ValueError, "would wrap in int32"),
     ],
 )
 def test_pack_bags_refuses(arguments, error, message):

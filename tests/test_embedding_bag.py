@@ -211,6 +211,18 @@ def test_a_zero_divisor_gives_zeros_and_zero_gradients(backend, mode, pair, widt
     assert_equal(weight_gradient[0], np.zeros(16))
 
 
+@pytest.mark.parametrize("mode", ["mean", "sqrtn"])
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_normalised_weights_may_have_any_scale(path, mode, scale):
+    weights = np.array([[3, 4], [4 / scale, 3 / scale]], np.float32) * np.float32(scale)
+    check_against_oracle(T, np.array([[0, 4], [1, 2]]), None, T[:2], weights, mode=mode)
+
+
+def test_a_weakly_typed_table_is_not_narrowed():
+    weights = np.ones(1, np.float16)
+    assert_equal(je.embedding_bag(jnp.full((1, 1), 1e5), [0], per_sample_weights=weights), [1e5])
+
+
 def test_a_zero_weight_is_not_a_mask(backend):
     table = np.array([[np.nan], [1.0]], np.float32)
     assert np.isnan(je.embedding_bag(table, [0, 1], mode="sum", per_sample_weights=[0.0, 1.0]))

@@ -164,6 +164,33 @@ def test_from_pretrained(flax, name, rng):
     )
 
 
+def test_from_pretrained_copies_at_once(flax):
+    source = T.copy()
+    layer = flax.module.Embedding.from_pretrained(source)
+    source[:] = 0
+    assert_equal(flax.params(layer, IDS)["embedding"], T)
+
+
+def test_scalar_arrays_as_options_stay_static(flax):
+    layer = flax.build("Embedding", jnp.array(5), np.int64(2), max_norm=jnp.sqrt(4.0))
+    assert (type(layer.num_embeddings), type(layer.max_norm)) == (int, float)
+    assert list(flax.params(layer, IDS)) == ["embedding"]
+
+
+def test_wngrads_scalars_do_not_inherit_a_tables_partitioning():
+    tx, ones, spec = je.optim.wngrad(1.0, 2.0, 0.0), nn.initializers.ones, ("rows", None)
+    with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()[:1]), "rows")):
+        model = Nnx().build("Embedding", 5, 1, embedding_init=nnx.with_partitioning(ones, spec))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        optimizer.update(model, nnx.grad(lambda model: model([0]).sum())(model))
+        layer = je.linen.Embedding(5, 1, embedding_init=nn.with_partitioning(ones, spec))
+        params = Linen().params(layer, IDS)
+        updates, state = tx.update(params, tx.init(params))
+    assert_equal(model.embedding[:2, 0], [0.5, 1])
+    assert_equal(updates["embedding"].value, np.full((5, 1), -0.5))
+    assert state[0].b == {"embedding": 4.5}
+
+
 def test_a_collection_from_arrays_alone(flax):
     layer = flax.module.EmbeddingBagCollection.from_pretrained({"a": T, "b": 2 * T})
     inputs = {"b": [[0, 1]]}
@@ -324,6 +351,13 @@ def test_bad_constructor_arguments(flax, name, args, options, error, message):
         ("MultiEmbedding", [0, 2], IndexError, "the table has 2 rows"),
         ("EmbeddingBagCollection", {"seen": [[5]]}, IndexError, "In the feature 'seen': indices"),
         ("EmbeddingBagCollection", {"item": IDS}, ValueError, "No table serves the feature 'item'"),
+        (
+            "EmbeddingBagCollection",
+            {"seen": [0, 1]},
+            ValueError,
+            r"must be \[B, L\].*ids\[:, None\]",
+        ),
+        ("EmbeddingBagCollection", {"seen": ([3, 4], [0, 1])}, TypeError, "'seen': got a tuple"),
         ("EmbeddingBagCollection", IDS, TypeError, "features must be a dict"),
     ],
 )

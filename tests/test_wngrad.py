@@ -130,3 +130,13 @@ def test_the_states_layout_is_a_stored_format():
 def test_bad_settings(arguments, error, message):
     with pytest.raises(error, match=message):
         je.optim.wngrad(**{"learning_rate": 1.0, **arguments})
+
+
+@pytest.mark.parametrize(
+    "tx", [je.optim.wngrad(-1.0, 2.0, 0.0), je.optim.scale_by_wngrad(2.0, 0.0)]
+)
+def test_the_arguments_of_update(tx):
+    assert_close(tx.update(updates=G[0], state=tx.init(G[0]), value=1.0)[0], [1.5, 2])
+    for dtype in (np.int32, np.complex64, jax.dtypes.float0):
+        with pytest.raises(TypeError, match="needs float gradients"):
+            tx.update(np.zeros(2, dtype), tx.init(G[0]))

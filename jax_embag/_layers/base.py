@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 
-from jax_embag._arrays import as_table, as_tables
+from jax_embag._arrays import as_integers, as_table, as_tables, describe
 from jax_embag._bags import Bags
 from jax_embag._layers import sources, specs
 from jax_embag._layers.sources import Initializer
@@ -173,7 +173,9 @@ class CollectionLayer(Layer):
                 )
             table, spec = self._table(parameter_name(owners[feature])), self.tables[owners[feature]]
             try:
-                pooled[feature] = embedding_bag(table, bags, mode=spec.mode, **self._options())
+                pooled[feature] = embedding_bag(
+                    table, _as_feature(bags), mode=spec.mode, **self._options()
+                )
             except (IndexError, TypeError, ValueError) as error:
                 if type(error) in (IndexError, TypeError, ValueError):
                     error.args = (f"In the feature {feature!r}: {error}",)
@@ -201,3 +203,18 @@ class CollectionLayer(Layer):
             parameter_name(name): ((spec.num_embeddings, spec.features), {"mode": spec.mode})
             for name, spec in self.tables.items()
         }
+
+
+def _as_feature(value: ArrayInput | Bags) -> ArrayInput | Bags:
+    """Refuses two slips that `embedding_bag` would read as other bags than were meant."""
+    if isinstance(value, Bags):
+        return value
+    if isinstance(value, tuple):
+        raise TypeError("got a tuple. For ids with offsets, pass Bags; for ids [B, L], an array.")
+    ids = as_integers(value, "indices")
+    if ids.ndim < 2:
+        raise ValueError(
+            f"the ids must be [B, L], but are {describe(ids)}. For one id a sample, pass "
+            "ids[:, None]; for bags of different lengths, pass Bags."
+        )
+    return ids

@@ -97,9 +97,10 @@ def tables_of_features(tables: Any) -> dict[str, str]:
     for name, spec in tables.items():
         if not isinstance(name, str) or not isinstance(spec, TableSpec):
             raise TypeError(f"tables must map strings to TableSpec, but maps {name!r} to {spec!r}.")
-        if "/" in name:
+        if "/" in name or name == "init":
             raise ValueError(
-                f"The table name {name!r} holds a slash, which splits checkpoint paths."
+                f"The table name {name!r} holds a slash, which splits checkpoint paths, or would "
+                "give a parameter the name of the option embedding_init. Choose another."
             )
         for feature in spec.feature_names or (name,):
             if feature in owners:

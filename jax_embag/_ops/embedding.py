@@ -1,12 +1,11 @@
 """`embedding`: a lookup of single rows, as bags of one id."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
 from jax_embag._arrays import as_integers, as_table
 from jax_embag._backends import selection
+from jax_embag._jit import always_jit
 from jax_embag._limits import check_limits
 from jax_embag._ops import gradients, matrices
 from jax_embag._options import Options, check_options
@@ -64,11 +63,10 @@ def embedding(
     ids = as_integers(indices, "indices")
     check_limits(num_rows=table.shape[0], num_ids=ids.size)
     matrices.check_ids(ids, table.shape[0], options.poison)
-    rows: jax.Array = _look_up(table, ids, options, selection.use_native())
-    return rows
+    return _look_up(table, ids, options, selection.use_native())
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@always_jit(2, 3)
 def _look_up(table: jax.Array, ids: jax.Array, options: Options, native: bool) -> jax.Array:
     dtype = table.dtype if options.out_dtype is None else options.out_dtype
     pool = gradients.pool(options.forward_mode)

@@ -1,6 +1,5 @@
 """`embedding_bag`: checks its arguments on the host, then runs one compiled function."""
 
-import functools
 import math
 
 import jax
@@ -11,6 +10,7 @@ from jax_embag import _values
 from jax_embag._arrays import as_integers, as_reals, as_table, describe, require_vector
 from jax_embag._backends import selection
 from jax_embag._bags import Bags, saturated_int32
+from jax_embag._jit import always_jit
 from jax_embag._limits import check_limits
 from jax_embag._ops import gradients, matrices
 from jax_embag._options import Options, check_options, flag
@@ -108,14 +108,13 @@ def embedding_bag(
     weights = None
     if per_sample_weights is not None:
         weights = _as_weights(per_sample_weights, weights_name, ids, options)
-        dtype = product_type(table, weights)
+        dtype = product_type(np.zeros(0, dtype), weights)  # A table is never weakly typed.
     dtype = dtype if options.out_dtype is None else options.out_dtype
     if isinstance(weights, np.ndarray) and is_integer(weights.dtype):
         weights = weights.astype(sum_type(canonical(table.dtype), dtype))  # before JAX wraps them
     matrices.check_ids(ids, table.shape[0], options.poison, _check_offsets(ids, starts, closed))
     native = selection.use_native()
-    pooled: jax.Array = _pool_bags(table, ids, starts, weights, closed, dtype, options, native)
-    return pooled
+    return _pool_bags(table, ids, starts, weights, closed, dtype, options, native)
 
 
 def _refuse_twice_given(bags: Bags, offsets: object, weights: object) -> None:
@@ -177,7 +176,7 @@ def _check_offsets(ids: AnyArray, offsets: AnyArray | None, closed: bool) -> sli
     return None if values is None else slice(int(values[-1]))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
+@always_jit(4, 5, 6, 7)
 def _pool_bags(
     table: jax.Array,
     ids: jax.Array,

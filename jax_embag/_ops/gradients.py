@@ -68,6 +68,7 @@ def _differentiated_by(function: Callable[..., jax.Array], kernel: Kernel) -> Ke
 
 
 _pool = _differentiated_by(_sum, sums.pool)
+_pool.define_transpose(sums.transpose)  # for jax.linear_transpose
 _max_pool = _differentiated_by(_max, maxima.max_pool)
 
 

@@ -1,5 +1,7 @@
 """Builds a lookup's matrix: its options become scales, and its mode divisors."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,7 +72,7 @@ def with_scales(matrix: BagMatrix, table: jax.Array, options: Options, dtype: DT
 def divisors_and_weights(
     matrix: BagMatrix, weights: jax.Array | None, mode: str, dtype: DType
 ) -> tuple[jax.Array | None, jax.Array | None]:
-    """The mode's divisors, and weights of the same values that carry the divisors' derivatives."""
+    """The mode's divisors, and the weights to use with them, which carry their derivatives."""
     if mode not in ("mean", "sqrtn"):
         return None, weights
     if weights is None:
@@ -86,8 +88,19 @@ def divisors_and_weights(
         num_rows=1,
         native=matrix.native,
     )
+
+    def total(per_id: jax.Array) -> Any:
+        return sums.pool(segments, one, per_id, dtype=dtype)
+
+    def spread(per_bag: jax.Array) -> Any:
+        return sums.row_dot(segments, one, per_bag, dtype=dtype)
+
     weights = jnp.where(matrix.counting(), weights, 0)
-    totals = sums.pool(segments, one, weights if mode == "mean" else weights**2, dtype=dtype)
+    if mode == "sqrtn":
+        # The result does not depend on a bag's scale, but its squares could overflow or vanish.
+        magnitudes = total(jnp.abs(jax.lax.stop_gradient(weights)))
+        weights = weights * spread(1 / jnp.where(magnitudes == 0, 1, magnitudes))
+    totals = total(weights if mode == "mean" else weights**2)
     nonzero = jnp.where(totals == 0, 1, totals)
     divisors = nonzero if mode == "mean" else jnp.sqrt(nonzero)
 
@@ -95,5 +108,5 @@ def divisors_and_weights(
     # exactly 1, restores every derivative through d.
     constant = jax.lax.stop_gradient(divisors)
     ratios = 1 + (divisors - constant) / constant
-    weights = weights * sums.row_dot(segments, one, 1 / ratios, dtype=dtype)
+    weights = weights * spread(1 / ratios)
     return jnp.where(totals == 0, 0, constant)[:, 0], weights

@@ -1,6 +1,5 @@
 """`multi_embedding`: one id for each of several tables."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -9,6 +8,7 @@ import jax
 from jax_embag import _values
 from jax_embag._arrays import as_integers, as_tables, describe
 from jax_embag._backends import selection
+from jax_embag._jit import always_jit
 from jax_embag._limits import check_limits
 from jax_embag._ops import matrices
 from jax_embag._ops.fields import take_fields
@@ -64,11 +64,10 @@ def multi_embedding(
         if options.poison:
             _values.check_in_tables(values, heights)
         _values.check_fits(values, "indices")
-    joined: jax.Array = _look_up(arrays, ids, options, selection.use_native())
-    return joined
+    return _look_up(arrays, ids, options, selection.use_native())
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@always_jit(2, 3)
 def _look_up(tables: list[jax.Array], ids: jax.Array, options: Options, native: bool) -> jax.Array:
     heights = tuple(table.shape[0] for table in tables)
     for height in heights:

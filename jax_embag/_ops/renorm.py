@@ -1,12 +1,11 @@
 """`renorm_rows`: the lasting effect of PyTorch's `max_norm`, as a function."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
 from jax_embag._arrays import as_integers, as_table
 from jax_embag._backends import selection
+from jax_embag._jit import always_jit
 from jax_embag._limits import check_limits
 from jax_embag._norms import norm_scales, row_norms
 from jax_embag._ops import matrices
@@ -51,11 +50,10 @@ def renorm_rows(
     ids = as_integers(indices, "indices")
     check_limits(num_rows=table.shape[0], num_ids=ids.size)
     matrices.check_ids(ids, table.shape[0], options.poison)
-    scaled: jax.Array = _renorm(table, ids, max_norm, options, selection.use_native())
-    return scaled
+    return _renorm(table, ids, max_norm, options, selection.use_native())
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@always_jit(2, 3, 4)
 def _renorm(
     table: jax.Array, ids: jax.Array, max_norm: float, options: Options, native: bool
 ) -> jax.Array:

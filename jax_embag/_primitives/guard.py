@@ -60,19 +60,37 @@ def _report_first(bad: jax.Array, ids: jax.Array, heights: jax.Array) -> None:
 
 
 def _guard(check: _Check, settings: Hashable, arrays: list[jax.Array]) -> jax.Array:
-    bind = _guard_p.bind if _HAS_CHECKIFY_RULE else _run_check
-    ids: jax.Array = bind(
-        *_compat.vary_together(arrays), check=check, settings=settings, batch_axes=0
-    )
+    arrays = _compat.vary_together(arrays)
+    if not _checkify_runs_guards():
+        check(settings, arrays)
+        return arrays[0]
+    ids: jax.Array = _guard_p.bind(*arrays, check=check, settings=settings, batch_axes=0)
     return ids
 
 
-def _run_check(*arrays: jax.Array, check: _Check, settings: Hashable, batch_axes: int) -> jax.Array:
+def _run_check(*arrays: jax.Array, check: _Check, settings: Hashable, batch_axes: int) -> None:
     batched: Callable[..., None] = functools.partial(check, settings)
     for _ in range(batch_axes):
         batched = jax.vmap(batched)
     batched(arrays)
-    return arrays[0]
+
+
+@functools.cache
+def _checkify_runs_guards() -> bool:
+    """Installs the rule and tries it. If this JAX does not take it, lookups only start slower."""
+
+    def fail(*_: Any) -> None:
+        checkify.debug_check(False, "")
+
+    probe = checkify.checkify(
+        functools.partial(_guard_p.bind, check=fail, settings=None, batch_axes=0)
+    )
+    try:
+        _compat.define_checkify_rule(_guard_p, _run_check)
+        error, _ = jax.eval_shape(probe, jax.ShapeDtypeStruct((1,), "int32"))
+    except Exception:
+        return False
+    return bool(jax.tree.leaves(error))
 
 
 def _batch(arrays: Any, axes: Any, *, batch_axes: int, **params: Any) -> tuple[jax.Array, int]:
@@ -87,4 +105,3 @@ _guard_p.def_impl(lambda ids, *_, **__: ids)
 _guard_p.def_abstract_eval(lambda ids, *_, **__: ids)
 mlir.register_lowering(_guard_p, lambda _, ids, *__, **___: [ids])
 batching.primitive_batchers[_guard_p] = _batch
-_HAS_CHECKIFY_RULE = _compat.define_checkify_rule(_guard_p, _run_check)

@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jax_embag import _compat
 from jax_embag._backends.matrix import BagMatrix
 from jax_embag._primitives import folding
-from jax_embag._primitives.rules import batch_size, run_eagerly, to_front
+from jax_embag._primitives.rules import batch_size, lower_in_jax, run_eagerly, to_front
 
 Operands = Sequence[Any]
 
@@ -67,9 +67,9 @@ class Kernel:
         primitive.def_impl(functools.partial(run_eagerly, primitive))
         primitive.def_abstract_eval(self._result_avals)
         batching.primitive_batchers[primitive] = self._batch
-        mlir.register_lowering(primitive, functools.partial(self._lower, "other"))
-        mlir.register_lowering(primitive, functools.partial(self._lower, "cpu"), platform="cpu")
-        mlir.register_lowering(primitive, functools.partial(self._lower, "gpu"), platform="gpu")
+        for platform in (None, "cpu", "gpu"):
+            rule = lower_in_jax(functools.partial(self._implement, platform))
+            mlir.register_lowering(primitive, rule, platform=platform)
 
     def __call__(self, matrix: BagMatrix, *operands: jax.Array | None, **params: Any) -> Any:
         results = self.bind(matrix, operands, params)
@@ -129,15 +129,14 @@ class Kernel:
             for role in self.results
         ]
 
-    def _lower(self, platform: str, context: Any, *values: Any, tree: Any, **params: Any) -> Any:
-        def implementation(*leaves: jax.Array) -> list[jax.Array]:
-            matrix, *operands = tree.unflatten(leaves)
-            if matrix.native and platform == "gpu":
-                _warn_of_missing_gpu_kernels()
-            native = self.native if matrix.native and platform == "cpu" else None
-            return jax.tree.leaves((native or self.pure)(matrix, *operands, **params))
-
-        return mlir.lower_fun(implementation, multiple_results=True)(context, *values)
+    def _implement(
+        self, platform: str | None, *leaves: jax.Array, tree: Any, **params: Any
+    ) -> list[jax.Array]:
+        matrix, *operands = tree.unflatten(leaves)
+        if matrix.native and platform == "gpu":
+            _warn_of_missing_gpu_kernels()
+        native = self.native if matrix.native and platform == "cpu" else None
+        return jax.tree.leaves((native or self.pure)(matrix, *operands, **params))
 
     def _batch(self, leaves: Operands, axes: Operands, *, tree: Any, **params: Any) -> Any:
         size = batch_size(leaves, axes)

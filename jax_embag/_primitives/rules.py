@@ -1,22 +1,38 @@
 """Pieces that several primitives build their rules from."""
 
-import functools
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jax_embag._jit import always_jit
 
 
 def run_eagerly(primitive: Primitive, *arrays: jax.Array, **params: Any) -> Any:
-    with jax.disable_jit(False):
-        return _bind_compiled(primitive, tuple(params.items()), *arrays)
+    return _bind_compiled(primitive, tuple(params.items()), *arrays)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@always_jit(0, 1)
 def _bind_compiled(primitive: Primitive, params: Any, *arrays: jax.Array) -> Any:
     return primitive.bind(*arrays, **dict(params))
+
+
+def lower_in_jax(function: Callable[..., Sequence[jax.Array]]) -> Any:
+    """A lowering rule that traces `function`.
+
+    Lowering may come after the `jax.enable_x64` block that the primitive was bound in has ended.
+    """
+
+    def rule(context: Any, *values: Any, **params: Any) -> Any:
+        wide = any(x.dtype.itemsize == 8 for x in (*context.avals_in, *context.avals_out))
+        with jax.enable_x64(True) if wide else contextlib.nullcontext():
+            return mlir.lower_fun(function, multiple_results=True)(context, *values, **params)
+
+    return rule
 
 
 def jvp_of_perturbed(

@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_embag import _compat
-from jax_embag._primitives.rules import jvp_of_perturbed, run_eagerly
+from jax_embag._primitives.rules import jvp_of_perturbed, lower_in_jax, run_eagerly
 
 Arrays = Sequence[jax.Array]
 
@@ -39,9 +39,10 @@ class Shortcut:
         primitive.def_impl(functools.partial(run_eagerly, primitive))
         primitive.def_abstract_eval(self._result_avals)
         ad.primitive_jvps[primitive] = self.jvp
+        ad.primitive_transposes[primitive] = self._transpose
         batching.primitive_batchers[primitive] = self.batch
-        mlir.register_lowering(primitive, mlir.lower_fun(reference))
-        mlir.register_lowering(primitive, mlir.lower_fun(self._on_cpu), platform="cpu")
+        mlir.register_lowering(primitive, lower_in_jax(reference))
+        mlir.register_lowering(primitive, lower_in_jax(self._on_cpu), platform="cpu")
 
     def __call__(self, *arrays: jax.Array, **params: Any) -> Arrays:
         results: Arrays = self.primitive.bind(*_compat.vary_together(list(arrays)), **params)
@@ -54,6 +55,14 @@ class Shortcut:
     def batch(self, arrays: Arrays, axes: Sequence[int | None], **params: Any) -> Any:
         results = jax.vmap(functools.partial(self._reference, **params), tuple(axes))(*arrays)
         return results, [0] * len(results)
+
+    def _transpose(self, cotangents: Sequence[Any], *arrays: Any, **params: Any) -> Any:
+        def linear(*unknown: Any) -> Arrays:
+            merged = (x if u is None else u for x, u in zip(arrays, unknown, strict=True))
+            return self._reference(*merged, **params)
+
+        unknown = [x.aval if ad.is_undefined_primal(x) else None for x in arrays]
+        return jax.linear_transpose(linear, *unknown)([ad.instantiate_zeros(c) for c in cotangents])
 
     def _result_avals(self, *avals: Any, **params: Any) -> list[Any]:
         return [_compat.result_aval(avals[0], *t) for t in self._result_types(*avals, **params)]

@@ -44,11 +44,11 @@ def _jvp(
     return kernel(matrix, *operands, dtype=dtype), sum(terms[1:], terms[0]).astype(dtype)
 
 
-def _transpose(matrix: BagMatrix, known: dict[Role, Any], wanted: Role, dtype: DType) -> Any:
+def transpose(matrix: BagMatrix, known: dict[Role, Any], wanted: Role, dtype: DType) -> Any:
     kernel = _BY_RESULT[wanted]
     return kernel(matrix, *(known[role] for role in kernel.operands), dtype=dtype)
 
 
 for _kernel in _BY_RESULT.values():
     _kernel.define_jvp(functools.partial(_jvp, _kernel))
-    _kernel.define_transpose(_transpose)
+    _kernel.define_transpose(transpose)

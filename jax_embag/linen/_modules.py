@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from flax import linen as nn
@@ -11,6 +11,7 @@ from flax.core import FrozenDict
 from jax_embag._layers import base, specs
 from jax_embag._layers.sources import Initializer, standard_normal
 from jax_embag._layers.specs import TableSpec
+from jax_embag._options import float_type, plain
 
 
 class _Module(base.Layer, nn.Module):
@@ -23,8 +24,18 @@ class _Module(base.Layer, nn.Module):
     embedding_init: Initializer = standard_normal
 
     def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            vars(self)[name] = plain(value)
         self._parameters(self.embedding_init)  # Bad options are refused here, not at `init`.
         super().__post_init__()
+
+    @classmethod
+    def _from_tables(cls, arrays: Mapping[str, Any], *sizes: Any, **options: Any) -> Self:
+        # `init` reads the tables later, by when the caller may have changed or donated them.
+        dtype = options.get("param_dtype")
+        dtype = None if dtype is None else float_type(dtype, "param_dtype")
+        copies = {name: jnp.array(table, dtype, copy=True) for name, table in arrays.items()}
+        return super()._from_tables(copies, *sizes, **options)
 
     def setup(self) -> None:
         for name, arguments in self._parameters(self.embedding_init).items():

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from flax.core import FrozenDict
 from jax.typing import DTypeLike
@@ -12,6 +11,7 @@ from jax.typing import DTypeLike
 from jax_embag._layers import base, specs
 from jax_embag._layers.sources import Initializer, standard_normal
 from jax_embag._layers.specs import TableSpec
+from jax_embag._options import plain
 
 
 class _Module(base.Layer, nnx.Module):
@@ -160,9 +160,4 @@ class EmbeddingBagCollection(base.CollectionLayer, _Module):
 
 
 def _arguments(local_names: dict[str, Any]) -> dict[str, Any]:
-    """A constructor's arguments. NumPy scalars become plain ones, which NNX keeps static."""
-    return {
-        name: value.item() if isinstance(value, np.generic) else value
-        for name, value in local_names.items()
-        if name != "self"
-    }
+    return {name: plain(value) for name, value in local_names.items() if name != "self"}

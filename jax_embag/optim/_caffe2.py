@@ -1,6 +1,5 @@
 """Caffe2's Wngrad and SparseWngrad operators, as plain functions."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 from jax_embag._arrays import as_floats, as_integers, as_reals, describe
 from jax_embag._backends import pure, selection
 from jax_embag._backends.matrix import BagMatrix
+from jax_embag._jit import always_jit
 from jax_embag._limits import check_limits
 from jax_embag._ops import matrices
 from jax_embag._options import Options, check_options, hyperparameter
@@ -60,8 +60,7 @@ def wngrad_update(
     """
     param = as_floats(param, "param")
     grad = _as_gradient(grad, param.shape, "the shape of param")
-    step: WngradUpdate = _dense(param, _one(seq_b, "seq_b"), grad, _one(lr, "lr"), _eps(eps))
-    return step
+    return _dense(param, _one(seq_b, "seq_b"), grad, _one(lr, "lr"), _eps(eps))
 
 
 def sparse_wngrad_update(
@@ -108,8 +107,7 @@ def sparse_wngrad_update(
     check_limits(num_rows=param.shape[0], num_ids=ids.size)
     matrices.check_ids(ids, param.shape[0], options.poison)
     scalars = _one(seq_b, "seq_b"), _one(lr, "lr"), _eps(eps)
-    step: SparseWngradUpdate = _sparse(param, ids, grad, *scalars, options, selection.use_native())
-    return step
+    return _sparse(param, ids, grad, *scalars, options, selection.use_native())
 
 
 def _one(value: ArrayInput, name: str) -> AnyArray | float:
@@ -144,7 +142,7 @@ def _like_accumulator(value: jax.Array, seq_b: jax.Array) -> jax.Array:
     return value.astype(value.dtype if weak else sum_type(seq_b.dtype)).reshape(jnp.shape(seq_b))
 
 
-@jax.jit
+@always_jit()
 def _dense(
     param: jax.Array, seq_b: jax.Array, grad: jax.Array, lr: jax.Array, eps: jax.Array
 ) -> WngradUpdate:
@@ -159,7 +157,7 @@ def _dense(
     )
 
 
-@functools.partial(jax.jit, static_argnums=(6, 7))
+@always_jit(6, 7)
 def _sparse(
     param: jax.Array,
     ids: jax.Array,

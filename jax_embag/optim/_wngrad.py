@@ -9,30 +9,38 @@ import numpy as np
 import optax
 
 from jax_embag._options import hyperparameter
-from jax_embag._promotion import sum_type
+from jax_embag._promotion import is_float, sum_type
 
 
 class ScaleByWngradState(NamedTuple):
-    """`b` has the parameters' structure, with a scalar of at least float32 for each leaf."""
+    """`b` has a scalar of at least float32 in place of each parameter and its Flax box."""
 
     b: Any
 
 
 def _widened(x: jax.Array) -> jax.Array:
-    x = jnp.asarray(x)
-    if jnp.iscomplexobj(x):
-        raise TypeError(f"Wngrad needs real parameters and gradients, but got {x.dtype}.")
-    return x.astype(sum_type(x.dtype))
+    dtype = jax.typeof(x).dtype
+    if not is_float(dtype):
+        raise TypeError(
+            f"Wngrad needs float gradients, but got {dtype}. Leave such leaves out with "
+            "optax.masked or optax.partition."
+        )
+    return jnp.asarray(x, sum_type(dtype))
 
 
 def _in_float32_or_wider(inner: optax.GradientTransformation) -> optax.GradientTransformation:
     """Runs `inner` on widened gradients, and rounds its updates once, to the gradients' types."""
 
-    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        updates, state = inner.update(jax.tree.map(_widened, gradients), state, params)
-        return jax.tree.map(lambda u, g: u.astype(jnp.result_type(g)), updates, gradients), state
+    def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
+        steps, state = inner.update(jax.tree.map(_widened, updates), state, params)
+        return jax.tree.map(lambda s, u: s.astype(jnp.result_type(u)), steps, updates), state
 
-    return optax.GradientTransformation(inner.init, update)
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def _is_flax_box(node: Any) -> bool:
+    """Whether it wraps one array, and may say how to shard it. That cannot apply to a scalar."""
+    return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
 
 
 def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransformation:
@@ -47,21 +55,25 @@ def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransfo
         )
 
     def init(params: Any) -> ScaleByWngradState:
-        def start(leaf: jax.Array) -> jax.Array:
-            return jnp.full((), initial_accumulator_value, sum_type(jnp.result_type(leaf)))
+        def start(param: Any) -> jax.Array:
+            dtype = sum_type(*map(jnp.result_type, jax.tree.leaves(param)))
+            return jnp.full((), initial_accumulator_value, dtype)
 
-        return ScaleByWngradState(jax.tree.map(start, params))
+        return ScaleByWngradState(jax.tree.map(start, params, is_leaf=_is_flax_box))
 
-    def scaled(gradient: jax.Array, b: jax.Array) -> jax.Array:
-        return gradient / (b + jnp.asarray(eps, b.dtype)).astype(gradient.dtype)
+    # In these two, the gradient and the step may still be boxed.
+    def scaled(b: jax.Array, gradient: Any) -> Any:
+        divisor = b + jnp.asarray(eps, b.dtype)
+        return jax.tree.map(lambda g: g / divisor.astype(g.dtype), gradient)
 
-    def grown(b: jax.Array, gradient: jax.Array, update: jax.Array) -> jax.Array:
+    def grown(b: jax.Array, gradient: Any, step: Any) -> Any:
         # g * (g / b) overflows far later than g * g would.
-        return b + jnp.sum(gradient * update).astype(b.dtype)
+        pairs = zip(jax.tree.leaves(gradient), jax.tree.leaves(step), strict=True)
+        return b + sum(jnp.sum(g * s).astype(b.dtype) for g, s in pairs)
 
-    def update(gradients: Any, state: ScaleByWngradState, params: Any = None) -> tuple[Any, Any]:
-        updates = jax.tree.map(scaled, gradients, state.b)
-        return updates, ScaleByWngradState(jax.tree.map(grown, state.b, gradients, updates))
+    def update(updates: Any, state: ScaleByWngradState, params: Any = None) -> tuple[Any, Any]:
+        steps = jax.tree.map(scaled, state.b, updates)
+        return steps, ScaleByWngradState(jax.tree.map(grown, state.b, updates, steps))
 
     return optax.GradientTransformation(init, update)
 

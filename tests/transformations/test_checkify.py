@@ -69,6 +69,6 @@ def test_a_bad_id_inside_scan():
 
 
 def test_a_jax_without_the_rule_table_still_reports(monkeypatch):
-    monkeypatch.setattr(guard, "_HAS_CHECKIFY_RULE", False)
+    monkeypatch.setattr(guard, "_checkify_runs_guards", lambda: False)
     table = np.ones((123, 1), np.float32)  # a shape that no other test has traced
     assert "is 123" in message(lambda ids: je.embedding(table, ids), np.array([123]))

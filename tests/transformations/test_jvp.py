@@ -31,3 +31,11 @@ def test_a_tangent_is_rounded_once(path):
 
     table, weights = jnp.full((1, 1), 300, jnp.float16), jnp.full(1, 300, jnp.float16)
     assert jax.jvp(pool, (table, weights), (table, 1 - weights))[1] == 300  # 90000 - 89700
+
+
+@each({name: LOOKUPS[name] for name in ("fixed mean", "embedding", "multi_embedding")})
+def test_a_linear_lookup_transposes(operator):
+    table, *rest = operator.operands()
+    out, pull_back = jax.vjp(lambda table: operator(table, *rest), table)
+    transposed = jax.linear_transpose(lambda table: operator(table, *rest), table)
+    assert_trees_close(transposed(out), pull_back(out))

@@ -3,7 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support import assert_trees_close
+import jax_embag as je
+from tests.support import T, assert_equal, assert_trees_close
 from tests.transformations.operators import OPERATORS, each
 
 
@@ -28,3 +29,17 @@ def test_without_x64_wide_numpy_operands_are_narrowed(operator):
     got = operator(*wide)
     assert {x.dtype for x in jax.tree.leaves(got)} == {np.dtype("float32")}
     assert_trees_close(got, operator(*operands))
+
+
+def test_x64_turned_on_inside_jit(path):
+    @jax.jit
+    def function(table, ids):
+        with jax.enable_x64(True):
+            wide, far = table.astype("float64"), ids.astype("int64") + 2**32
+            results = je.embedding_bag(wide, ids), je.embedding(table, far)
+            return [x.astype("float32") for x in (*results, je.multi_embedding([wide, wide], ids))]
+
+    means, spoiled, joined = function(T, np.array([0, 1]))
+    assert_equal(means, [1.5, 15])
+    assert np.isnan(spoiled).all()
+    assert_equal(joined, [1, 10, 2, 20])

@@ -7,7 +7,7 @@ namespace embag::EMBAG_ISA {
 namespace {
 
 constexpr auto kAdd = [](auto a, auto b) { return a + b; };
-constexpr auto kLarger = [](auto a, auto b) { return (a > b) | (a != a) ? a : b; };
+constexpr auto kLarger = [](auto a, auto b) { return ((a > b) | (a != a)) ? a : b; };
 
 // Folds term(column), a vector of N terms, over a row. Zero must be neutral to `fold`.
 template <typename Sum, int N>
