@@ -45,7 +45,7 @@ class MaxReducer {
   }
 
   EMBAG_INLINE void Finish(int64_t bag, int64_t column) {
-    StoreTile<Sum>(best_, tile_, job_.out, bag, column);
+    StoreTile<Ts>(best_, tile_, job_.out, bag, column);
     if constexpr (kWinners) {
       int32_t* to = job_.winners + bag * job_.out.width + column;
       EMBAG_UNROLL for (int v = 0; v < TileT::kVectors; ++v) {

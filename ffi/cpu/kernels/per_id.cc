@@ -67,7 +67,8 @@ void Dots(const RowDotJob job, int64_t bag, int64_t begin, int64_t end) {
       const auto term = [&](int64_t c) {
         return Load<Sum, N>(row + c) * Load<Sum, N>(cotangent + c);
       };
-      return fold_row(term, kAdd) / divisor;
+      const Sum dot = fold_row(term, kAdd);
+      return job.divisors ? dot / divisor : dot;
     });
     begin = bag_end;
   }

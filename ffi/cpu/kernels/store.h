@@ -8,18 +8,29 @@ namespace embag::EMBAG_ISA {
 void StoreAs(const float* values, int64_t count, Float type, void* to);
 void StoreAs(const double* values, int64_t count, Float type, void* to);
 
-template <typename Sum, typename TileT>
-EMBAG_INLINE void StoreTile(const Vec<Sum, TileT::kLanes> (&values)[TileT::kVectors], TileT tile,
-                            const Matrix& out, int64_t row, int64_t column) {
+template <typename Ts, typename TileT, typename V>
+EMBAG_INLINE void StoreTile(const V (&values)[TileT::kVectors], TileT tile, const Matrix& out,
+                            int64_t row, int64_t column) {
+  using Sum = typename Ts::Sum;
+  using Element = typename Ts::Element;
+  constexpr int N = TileT::kLanes;
   const int64_t first = row * out.stride + column;
-  // A conversion is a call, so that the output's type does not multiply the number of kernels.
+  // Other conversions are a call, so that the result's type does not multiply the kernels. For
+  // short rows of the table's own type, that call would cost as much as the bag.
+  if constexpr (sizeof(Element) == 2 && sizeof(Sum) == 4 && TileT::kVectors <= 4) {
+    if (out.type == (std::is_same_v<Element, Half> ? Float::kF16 : Float::kBF16)) {
+      EMBAG_UNROLL for (int v = 0; v < TileT::kVectors; ++v) {
+        Narrow<N>(BitCast<Vec<float, N>>(values[v]),
+                  static_cast<Element*>(out.data) + first + tile.Offset(v));
+      }
+      return;
+    }
+  }
   const bool converts = SizeOf(out.type) != sizeof(Sum);
   alignas(kVectorBytes) Sum staged[TileT::kCapacity];
   Sum* to = converts ? staged : static_cast<Sum*>(out.data) + first;
   EMBAG_UNROLL for (int v = 0; v < TileT::kVectors; ++v) StoreBytes(values[v], to + tile.Offset(v));
-  if (converts) {
-    StoreAs(staged, tile.columns, out.type, out.Row(row, column));
-  }
+  if (converts) StoreAs(staged, tile.columns, out.type, out.Row(row, column));
 }
 
 }  // namespace embag::EMBAG_ISA

@@ -16,7 +16,8 @@ template <typename Ts, typename TileT, bool kGated>
 class SumReducer {
   using Sum = typename Ts::Sum;
   static constexpr int N = TileT::kLanes;
-  using V = Vec<Sum, N>;
+  using V = Carried<Sum, N>;
+  using Ranks = Carried<LaneInt<Sum>, N>;
 
  public:
   EMBAG_INLINE SumReducer(const PoolJob& job, TileT tile)
@@ -27,7 +28,7 @@ class SumReducer {
   EMBAG_INLINE void Add(const typename Ts::Element* row, int64_t element, int64_t position,
                         int64_t /*rank*/) {
     EMBAG_UNROLL for (int v = 0; v < TileT::kVectors; ++v) {
-      const V values = Load<Sum, N>(row + tile_.Offset(v));
+      const V values = BitCast<V>(Load<Sum, N>(row + tile_.Offset(v)));
       if constexpr (kGated) {
         const auto gate = Load32(job_.gate + element + tile_.Offset(v));
         sums_[v] += gate == job_.ranks[position] ? values : V{};
@@ -44,12 +45,13 @@ class SumReducer {
         sums_[v] = divisor == 0 ? V{} : sums_[v] / divisor;
       }
     }
-    StoreTile<Sum>(sums_, tile_, job_.out, job_.out_rows ? job_.out_rows[bag] : bag, column);
+    StoreTile<Ts>(sums_, tile_, job_.out, job_.out_rows ? job_.out_rows[bag] : bag, column);
   }
 
  private:
-  EMBAG_INLINE static Vec<LaneInt<Sum>, N> Load32(const int32_t* from) {
-    return __builtin_convertvector(LoadBytes<Vec<int32_t, N>>(from), Vec<LaneInt<Sum>, N>);
+  EMBAG_INLINE static Ranks Load32(const int32_t* from) {
+    const auto narrow = LoadBytes<Vec<int32_t, N>>(from);
+    return BitCast<Ranks>(__builtin_convertvector(narrow, Vec<LaneInt<Sum>, N>));
   }
 
   const PoolJob& job_;

@@ -22,6 +22,10 @@ EMBAG_INLINE Vec<Sum, N> Load(const T* from) {
   }
 }
 
+// What a loop carries from one id to the next. GCC keeps a vector of one lane in memory.
+template <typename T, int N>
+using Carried = std::conditional_t<N == 1, T, Vec<T, N>>;
+
 // Integers as wide as Sum, which is what a comparison of two Vec<Sum, N> gives.
 template <typename Sum>
 using LaneInt = std::conditional_t<sizeof(Sum) == 4, int32_t, int64_t>;
