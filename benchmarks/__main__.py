@@ -14,6 +14,7 @@ from benchmarks.report import Effort
 _SUITES = {
     "bags": bags.run,
     "lookups": lookups.run_single,
+    "skew": lookups.run_skewed,
     "multi": lookups.run_multi,
     "multiply": accuracy.run,
 }

@@ -1,5 +1,6 @@
 """`embedding_bag` against its peers: time, then temporary memory."""
 
+import functools
 from typing import Any
 
 import jax
@@ -20,8 +21,16 @@ def _plain(table: jax.Array, ids: jax.Array) -> jax.Array:
     return table.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False).sum(axis=1)
 
 
+@functools.cache
+def _offsets(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    return torch.arange(shape[0] + 1, dtype=dtype) * shape[1]
+
+
 def _torch(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.embedding_bag(ids, table, mode="sum")
+    # Given the closing offset as well, PyTorch has no offsets to build or copy.
+    return torch.nn.functional.embedding_bag(
+        ids.view(-1), table, _offsets(ids.shape, ids.dtype), mode="sum", include_last_offset=True
+    )
 
 
 def _temporary_megabytes(lookup: Lookup, bags: int, width: int) -> str:

@@ -1,5 +1,7 @@
 """`embedding` and `multi_embedding` against their peers, forward and gradient together."""
 
+import itertools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,9 +10,10 @@ import jax.numpy as jnp
 import torch
 
 import jax_embag as je
-from benchmarks.contenders import Lookup, in_jax, in_torch
-from benchmarks.report import OURS, PLAIN, Effort, measure, print_times
-from benchmarks.workloads import LOOKUP_WORKLOADS, MULTI_WORKLOADS, SKEWED_WORKLOADS
+from benchmarks.contenders import Lookup, check_agreement, in_jax, in_torch
+from benchmarks.report import OURS, PLAIN, Effort, measure, print_table, print_times
+from benchmarks.timing import race
+from benchmarks.workloads import BATCHES, LOOKUP_WORKLOADS, MULTI_WORKLOADS, LookupWorkload
 
 
 def _take(table: jax.Array, ids: jax.Array) -> jax.Array:
@@ -43,9 +46,27 @@ def _compare(
 
 
 def run_single(effort: Effort) -> None:
-    lookups = (je.embedding, _take, _torch)
-    _compare("embedding and its gradient", LOOKUP_WORKLOADS, lookups, effort)
-    _compare("The same, when many samples share an id", SKEWED_WORKLOADS, lookups, effort)
+    _compare("embedding and its gradient", LOOKUP_WORKLOADS, (je.embedding, _take, _torch), effort)
+
+
+def run_skewed(effort: Effort) -> None:
+    """Races `embedding` against itself, on varied ids and on ids that many samples share."""
+    rows = []
+    for height, width in itertools.product((1000, 30_000), (8, 64, 256)):
+        workloads = {
+            "uniform ids": LookupWorkload(height, width),
+            "all ids equal": LookupWorkload(height, width, "equal"),
+            "a table of 3 rows": LookupWorkload(3, width),
+        }
+        print(f"timing skewed ids beside {workloads['uniform ids']}", file=sys.stderr, flush=True)
+        calls = {}
+        for name, workload in workloads.items():
+            contenders = in_jax({OURS: je.embedding, PLAIN: _take}, workload.data())
+            check_agreement(contenders)
+            calls[name] = contenders[OURS].with_gradient
+        times = race(calls, BATCHES, effort.rounds, effort.seconds)
+        rows.append([f"{height} x {width}", *(f"{ms:.3g}" for ms in times.values())])
+    print_table("embedding and its gradient on skewed ids: milliseconds", ["Table", *calls], rows)
 
 
 def run_multi(effort: Effort) -> None:

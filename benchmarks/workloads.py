@@ -112,13 +112,6 @@ LOOKUP_WORKLOADS = tuple(
     LookupWorkload(rows, width) for rows in (10, 1000, 30_000, 1_000_000) for width in (8, 64, 256)
 )
 
-# Each is compared with the uniform workload of its width and of 1000 or 30,000 rows.
-SKEWED_WORKLOADS = tuple(
-    LookupWorkload(rows, width, distribution)
-    for rows, distribution in ((3, "uniform"), (1000, "equal"), (30_000, "equal"))
-    for width in (8, 64, 256)
-)
-
 MULTI_WORKLOADS = tuple(
     MultiWorkload(tables, tallest, 32, samples)
     for tables, tallest in ((10, 1000), (20, 100_000))

@@ -23,6 +23,8 @@ constexpr int64_t kClearedBytesPerId = 256;
 constexpr int64_t kMinIdsPerCopy = 2048;
 constexpr int64_t kMinWideCopies = 8;
 constexpr int64_t kMaxCopies = 64;
+// Threads that added into neighbouring cache lines would keep taking them from each other.
+constexpr int64_t kGapBytes = 128;
 // Longer chains of additions are left to the sorted sums, which round less.
 constexpr int64_t kMaxIdsPerCopy = 1 << 20;
 
@@ -118,7 +120,9 @@ bool AddWithoutSorting(const GradientJob& job, void* scratch, Threads& threads) 
   const bool in_place = job.out.type == job.sum_type;
 
   Matrix copies{scratch, job.sum_type, 0, job.out.rows * job.out.width};
-  copies.rows = std::min({ids * kScratchBytesPerId / copies.RowBytes(),
+  const int64_t copy_bytes = (copies.RowBytes() / kGapBytes + 2) * kGapBytes;
+  copies.stride = copy_bytes / SizeOf(copies.type);
+  copies.rows = std::min({ids * kScratchBytesPerId / copy_bytes,
                           std::max<int64_t>(ids / kMinIdsPerCopy, 1), kMaxCopies});
   const int64_t needed = !narrow ? kMinWideCopies : in_place ? 2 : 1;
   if (copies.rows >= needed && ids <= copies.rows * kMaxIdsPerCopy) {
