@@ -182,7 +182,7 @@ def test_what_does_not_count_is_never_read(backend, mode):
     table = T.copy()
     table[2] = np.nan
     ids = np.array([0, 2, -1, 1, 2, 2**31 - 1, 3])
-    weights = np.array([1, np.nan, np.inf, 2, np.nan, np.nan, np.nan], np.float32)
+    weights = np.array([2, np.nan, np.inf, 1, np.nan, np.nan, np.nan], np.float32)
     out = check_against_oracle(
         table,
         ids,
