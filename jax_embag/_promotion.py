@@ -33,9 +33,7 @@ def product_type(a: Any, b: Any) -> DType:
     wider, and float16 with bfloat16 gives float32.
     """
     # JAX's lattice gives those answers, but has no place for floats of fewer than 16 bits.
-    first, second = (
-        jax.typeof(type(x)() if type(x) is int else x) for x in (a, b)
-    )  # any size of int
+    first, second = (jax.typeof(0 if type(x) is int else x) for x in (a, b))  # an int may be huge
     if all(is_float(x.dtype) and not x.weak_type for x in (first, second)):
         narrow, wide = sorted((first.dtype, second.dtype), key=lambda dtype: dtype.itemsize)
         if narrow.itemsize == 1 and narrow != wide:

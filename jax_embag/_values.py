@@ -29,20 +29,20 @@ def _outside(values: HostArray, low: int, high: int) -> HostArray | None:
     return (values < low) | (values > high)
 
 
-def check_offsets(offsets: HostArray, num_ids: int, name: str = "offsets") -> None:
+def check_offsets(offsets: HostArray, num_ids: int) -> None:
     if offsets.size and offsets[0] != 0:
-        raise ValueError(f"{name}[0] is {offsets[0]}, but the first bag must start at 0.")
+        raise ValueError(f"offsets[0] is {offsets[0]}, but the first bag must start at 0.")
     drops = np.flatnonzero(offsets[1:] < offsets[:-1])
     if drops.size:
         i = drops[0]
         raise ValueError(
-            f"{name}[{i + 1}] is {offsets[i + 1]}, less than {name}[{i}], which is {offsets[i]}. "
+            f"offsets[{i + 1}] is {offsets[i + 1]}, less than offsets[{i}], which is {offsets[i]}. "
             "Offsets must not decrease; if these are lengths, use Bags.from_lengths."
         )
     if not isinstance(num_ids, int):  # symbolic
-        check_fits(offsets, name)
+        check_fits(offsets, "offsets")
     elif (past := _outside(offsets, 0, num_ids)) is not None:
-        position, where = _first(past, name)
+        position, where = _first(past, "offsets")
         raise ValueError(f"{where} is {offsets[position]}, but there are only {num_ids} ids.")
 
 

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax_embag._arrays import as_integers, as_table
 from jax_embag._backends import selection
 from jax_embag._jit import always_jit
-from jax_embag._limits import check_limits
 from jax_embag._ops import gradients, matrices
 from jax_embag._options import Options, check_options
 from jax_embag._types import ArrayInput
@@ -61,7 +60,6 @@ def embedding(
         forward_mode=forward_mode,
     )
     ids = as_integers(indices, "indices")
-    check_limits(num_rows=table.shape[0], num_ids=ids.size)
     matrices.check_ids(ids, table.shape[0], options.poison)
     return _look_up(table, ids, options, selection.use_native())
 

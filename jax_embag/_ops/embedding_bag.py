@@ -103,7 +103,7 @@ def embedding_bag(
 
     ids = as_integers(indices, "indices")
     starts = None if offsets is None else require_vector(as_integers(offsets, "offsets"), "offsets")
-    _check_shapes(table, ids, starts, closed)
+    _check_shapes(ids, starts, closed)
     dtype = canonical(table.dtype)
     weights = None
     if per_sample_weights is not None:
@@ -126,7 +126,7 @@ def _refuse_twice_given(bags: Bags, offsets: object, weights: object) -> None:
         )
 
 
-def _check_shapes(table: AnyArray, ids: AnyArray, offsets: AnyArray | None, closed: bool) -> None:
+def _check_shapes(ids: AnyArray, offsets: AnyArray | None, closed: bool) -> None:
     if offsets is None:
         if ids.ndim == 0:
             raise ValueError(
@@ -146,7 +146,7 @@ def _check_shapes(table: AnyArray, ids: AnyArray, offsets: AnyArray | None, clos
                 "offset. For no bags, pass [0]."
             )
         num_bags = offsets.size - closed
-    check_limits(num_rows=table.shape[0], num_ids=ids.size, num_bags=num_bags)
+    check_limits(num_bags=num_bags)
 
 
 def _as_weights(value: ArrayInput, name: str, ids: AnyArray, options: Options) -> AnyArray:

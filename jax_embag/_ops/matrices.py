@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_embag import _values
 from jax_embag._backends.matrix import BagMatrix
+from jax_embag._limits import check_limits
 from jax_embag._norms import norm_scales
 from jax_embag._options import Options
 from jax_embag._primitives import statistics, sums
@@ -17,7 +18,8 @@ from jax_embag._types import AnyArray, DType, HostArray
 
 
 def check_ids(ids: AnyArray, num_rows: int, poison: bool, used: slice | None = slice(None)) -> None:
-    """Checks the ids, if they are known. `used` holds those that are read, or None if traced."""
+    """Checks the sizes, and the ids if known. `used` holds those read, or is None if traced."""
+    check_limits(num_rows=num_rows, num_ids=ids.size)
     values: HostArray | None = _values.known(ids)
     if values is None:
         return

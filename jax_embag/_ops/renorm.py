@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax_embag._arrays import as_integers, as_table
 from jax_embag._backends import selection
 from jax_embag._jit import always_jit
-from jax_embag._limits import check_limits
 from jax_embag._norms import norm_scales, row_norms
 from jax_embag._ops import matrices
 from jax_embag._options import Options, check_options, positive
@@ -48,7 +47,6 @@ def renorm_rows(
     max_norm = positive(max_norm, "max_norm")
     options = check_options(table.shape[0], norm_type=norm_type, out_of_range=out_of_range)
     ids = as_integers(indices, "indices")
-    check_limits(num_rows=table.shape[0], num_ids=ids.size)
     matrices.check_ids(ids, table.shape[0], options.poison)
     return _renorm(table, ids, max_norm, options, selection.use_native())
 

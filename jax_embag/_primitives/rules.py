@@ -35,16 +35,21 @@ def lower_in_jax(function: Callable[..., Sequence[jax.Array]]) -> Any:
     return rule
 
 
+def with_defaults(function: Callable[..., Any], operands: Sequence[Any]) -> Callable[..., Any]:
+    """`function`, in which an argument of None stands for the operand at its position."""
+
+    def call(*given: Any) -> Any:
+        return function(*(x if g is None else g for x, g in zip(operands, given, strict=True)))
+
+    return call
+
+
 def jvp_of_perturbed(
     function: Callable[..., Any], operands: Sequence[Any], tangents: Sequence[Any]
 ) -> Any:
     """`jax.jvp`, with None for a zero tangent, so that no table of zeros is ever built."""
-
-    def of_perturbed(*perturbed: Any) -> Any:
-        return function(*(x if p is None else p for x, p in zip(operands, perturbed, strict=True)))
-
     primals = [None if t is None else x for x, t in zip(operands, tangents, strict=True)]
-    return jax.jvp(of_perturbed, primals, list(tangents))
+    return jax.jvp(with_defaults(function, operands), primals, list(tangents))
 
 
 def batch_size(arrays: Sequence[jax.Array], axes: Sequence[int | None]) -> int:

@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_embag import _compat
-from jax_embag._primitives.rules import jvp_of_perturbed, lower_in_jax, run_eagerly
+from jax_embag._primitives.rules import jvp_of_perturbed, lower_in_jax, run_eagerly, with_defaults
 
 Arrays = Sequence[jax.Array]
 
@@ -57,10 +57,7 @@ class Shortcut:
         return results, [0] * len(results)
 
     def _transpose(self, cotangents: Sequence[Any], *arrays: Any, **params: Any) -> Any:
-        def linear(*unknown: Any) -> Arrays:
-            merged = (x if u is None else u for x, u in zip(arrays, unknown, strict=True))
-            return self._reference(*merged, **params)
-
+        linear = with_defaults(functools.partial(self._reference, **params), arrays)
         unknown = [x.aval if ad.is_undefined_primal(x) else None for x in arrays]
         return jax.linear_transpose(linear, *unknown)([ad.instantiate_zeros(c) for c in cotangents])
 
