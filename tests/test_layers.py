@@ -328,6 +328,7 @@ def test_linen_training_resumes_from_a_checkpoint(tmp_path, name):
             TypeError,
             "must map strings to TableSpec",
         ),
+        ("EmbeddingBagCollection", ({"init": SPECS["genre"]},), {}, ValueError, "embedding_init"),
         ("EmbeddingBagCollection", ({"a/b": SPECS["genre"]},), {}, ValueError, "holds a slash"),
         (
             "EmbeddingBagCollection",

@@ -1,8 +1,9 @@
 import jax
 import numpy as np
+import pytest
 
 import jax_embag as je
-from tests.support import T, assert_equal, assert_trees_close
+from tests.support import T, assert_equal, assert_trees_close, output_of
 from tests.transformations.operators import OPERATORS, each
 
 
@@ -37,3 +38,22 @@ def test_a_symbolic_vmap(path):
     operands = np.array([[0, 2, 4], [1, 1, 3]], np.int32), np.array([[0, 2], [0, 0]], np.int32)
     exported = round_trip(function, *jax.export.symbolic_args_specs(operands, "n, _"))
     assert_equal(exported.call(*operands), function(*operands))
+
+
+def test_a_symbolic_height_has_no_last_row():
+    (table,) = jax.export.symbolic_args_specs((T,), "v, _")
+    with pytest.raises(ValueError, match="symbolic height"):
+        round_trip(lambda table: je.embedding(table, [0], padding_idx=-1), table)
+
+
+LOAD = """
+import pathlib, sys, jax, numpy as np, jax_embag
+program = jax.export.deserialize(bytearray(pathlib.Path(sys.argv[1]).read_bytes()))
+print(program.call(np.arange(10, dtype="f").reshape(5, 2)).tolist())
+"""
+
+
+def test_an_exported_program_runs_in_another_process(tmp_path):
+    saved = tmp_path / "program"
+    saved.write_bytes(round_trip(lambda table: je.embedding_bag(table, [0, 4]), T).serialize())
+    assert output_of("-c", LOAD, str(saved)) == "[4.0, 5.0]\n"
