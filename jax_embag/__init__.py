@@ -18,12 +18,17 @@ from jax_embag._ops.embedding_bag import embedding_bag
 from jax_embag._ops.multi_embedding import multi_embedding
 from jax_embag._ops.multiply import multiply
 from jax_embag._ops.renorm import renorm_rows
+from jax_embag._sparse.grad import sparse_grad, sparse_value_and_grad
+from jax_embag._sparse.sparse_rows import SparseRows
+from jax_embag._sparse.warning import DenseGradientWarning
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BackendInfo",
     "Bags",
+    "DenseGradientWarning",
+    "SparseRows",
     "TableSpec",
     "backend_info",
     "embedding",
@@ -34,6 +39,8 @@ __all__ = [
     "optim",
     "pack_bags",
     "renorm_rows",
+    "sparse_grad",
+    "sparse_value_and_grad",
 ]
 
 if _typing.TYPE_CHECKING:

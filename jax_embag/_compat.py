@@ -1,12 +1,18 @@
 """The parts of JAX that are private or that change between its releases."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+from jax.interpreters import partial_eval
+
+# The primitives that only run their one inner program on their operands.
+CALLS = ("call", "checkpoint", "closed_call", "eval_jaxpr", "jit", "remat2")
 
 
 def define_checkify_rule(primitive: Primitive, checks: Callable[..., None]) -> None:
@@ -47,3 +53,44 @@ def result_aval(operand: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> A
     """The type of a result that lives on `operand`'s mesh and varies over the same axes."""
     whole = operand.sharding.update(spec=jax.sharding.PartitionSpec())
     return operand.update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants. Later releases have one class for open and closed ones."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def inner_jaxprs(eqn: JaxprEqn) -> list[Any]:
+    """The programs that an equation runs on its operands, which a scatter's combiner is not."""
+    params = [value for name, value in eqn.params.items() if name != "update_jaxpr"]
+    flat = [x for value in params for x in (value if isinstance(value, tuple) else [value])]
+    return [x for x in flat if isinstance(x, Jaxpr | ClosedJaxpr)]
+
+
+def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after them are carried."""
+    if "num_carry" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+@contextlib.contextmanager
+def context_of(eqn: JaxprEqn) -> Iterator[None]:
+    """What is bound here gets the equation's source line, names and settings."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+        yield
+
+
+def rebind(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def without_dead_code(function: Callable[..., Any], *arrays: jax.Array) -> Any:
+    """Calls the function, but computes only what its results and effects need, even eagerly."""
+    traced, types = jax.make_jaxpr(function, return_shape=True)(*arrays)
+    jaxpr, consts = open_jaxpr(traced)
+    pruned, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return jax.tree.structure(types).unflatten(jax.core.eval_jaxpr(pruned, consts, *arrays))

@@ -1,4 +1,5 @@
 SCRATCH_BYTES_PER_ID: int
+SORT_SCRATCH_BYTES_PER_ID: int
 MULTI_SCRATCH_BYTES_PER_ID: int
 
 def registrations() -> dict[str, object]: ...

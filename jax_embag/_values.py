@@ -52,6 +52,15 @@ def check_in_table(ids: HostArray, num_rows: int) -> None:
         raise IndexError(_messages.id_out_of_range(where, ids[position], num_rows))
 
 
+def check_in_table_or_at_end(ids: HostArray, num_rows: int) -> None:
+    if (bad := _outside(ids, 0, num_rows)) is not None:
+        position, where = _first(bad, "indices")
+        raise IndexError(
+            f"{where} is {ids[position]}, but the table has {num_rows} rows. Ids start at 0; to "
+            f"pad, use the id {num_rows}."
+        )
+
+
 def check_in_tables(ids: HostArray, heights: Sequence[int]) -> None:
     """The last axis of `ids` runs over tables of these heights."""
     if not all(isinstance(height, int) for height in heights):

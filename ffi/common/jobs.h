@@ -1,4 +1,4 @@
-// One struct per operation, holding its checked operands.
+// One struct per operation on bags, holding its checked operands.
 #pragma once
 
 #include <cstdint>
@@ -75,8 +75,8 @@ struct NormJob {
   double p = 2;
 };
 
-// Counts of the ids that count: for each bag, how many it holds; or for each id, how many in all
-// the bags name its row.
+// For each bag, how many of its ids count; for each id, how many that count name its row; or for
+// each position, how many bags end at or before it.
 struct CountJob {
   Bags bags;
   int32_t* out = nullptr;

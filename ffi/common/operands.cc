@@ -1,47 +1,7 @@
 #include "ffi/common/operands.h"
 
-#include <stdexcept>
-#include <string>
-
 namespace embag {
 namespace {
-
-using xla::ffi::DataType;
-
-void Require(bool holds, const char* operand, const char* demand) {
-  if (!holds) throw std::invalid_argument(std::string(operand) + " must " + demand);
-}
-
-int64_t Size(Buffer buffer) { return static_cast<int64_t>(buffer.element_count()); }
-
-Float FloatType(Buffer buffer, const char* name) {
-  switch (buffer.element_type()) {
-    case DataType::F16:
-      return Float::kF16;
-    case DataType::BF16:
-      return Float::kBF16;
-    case DataType::F32:
-      return Float::kF32;
-    default:
-      Require(buffer.element_type() == DataType::F64, name,
-              "be float16, bfloat16, float32 or float64");
-      return Float::kF64;
-  }
-}
-
-Matrix AsMatrix(Buffer buffer, const char* name) {
-  const auto shape = buffer.dimensions();
-  Require(shape.size() == 2, name, "have two axes");
-  return {buffer.untyped_data(), FloatType(buffer, name), shape[0], shape[1]};
-}
-
-// Any array, with its axes after the first as one.
-Matrix AsRows(Buffer buffer, const char* name) {
-  const auto shape = buffer.dimensions();
-  Require(shape.size() >= 1, name, "have an axis");
-  const int64_t width = shape[0] == 0 ? 0 : Size(buffer) / shape[0];
-  return {buffer.untyped_data(), FloatType(buffer, name), shape[0], width};
-}
 
 // A matrix with a row per bag.
 Matrix AsPooled(Buffer buffer, const char* name, const Bags& bags, const Matrix& table) {
@@ -58,19 +18,6 @@ Matrix AsPerId(Buffer out, const Bags& bags, const Matrix& table) {
   Require(SizeOf(type) >= 4 && SizeOf(type) >= SizeOf(table.type), "the result",
           "be at least as wide as float32 and the table's type");
   return {out.untyped_data(), type, bags.num_ids, 1};
-}
-
-int32_t* AsInt32(Buffer buffer, const char* name, int64_t size) {
-  Require(buffer.element_type() == DataType::S32, name, "be int32");
-  Require(Size(buffer) == size, name, "have the size that the other operands imply");
-  return static_cast<int32_t*>(buffer.untyped_data());
-}
-
-const void* AsFactors(Buffer buffer, const char* name, int64_t size, Float sum_type) {
-  if (Size(buffer) == 0) return nullptr;
-  Require(FloatType(buffer, name) == sum_type, name, "have the type that the sums run in");
-  Require(Size(buffer) == size, name, "have the size that the ids and offsets imply");
-  return buffer.untyped_data();
 }
 
 template <typename... Buffers>
@@ -185,10 +132,7 @@ MultiJob MakeMultiJob(Buffer ids, const std::vector<Buffer>& tables, Buffer join
 
 PutJob MakePutJob(const BagOperands& bags, Buffer table, Buffer rows, Buffer out) {
   PutJob job;
-  job.table = AsRows(out, "the result");
-  Require(table.size_bytes() == out.size_bytes() &&
-              (Size(out) == 0 || table.untyped_data() == job.table.data),
-          "the result", "alias the table");
+  job.table = AsInPlace(table, out, "the table");
   job.bags = AsBags(bags, job.table.rows);
   Require(!job.bags.offsets && job.bags.bag_size == 1, "ids", "be one column");
   job.rows = AsRows(rows, "the rows");
@@ -220,6 +164,16 @@ NormJob MakeNormJob(const BagOperands& bags, Buffer table, Buffer out, double p)
   return job;
 }
 
+CountJob MakeIdBagJob(Buffer offsets, Buffer out) {
+  Require(Size(offsets) > 0, "offsets", "have a closing offset");
+  Bags bags;
+  bags.num_ids = Size(out);
+  bags.num_bags = Size(offsets) - 1;
+  bags.offsets = AsInt32(offsets, "offsets", Size(offsets));
+  RequireLimits(bags.num_ids, bags.num_bags, 0);
+  return {bags, AsInt32(out, "the result", bags.num_ids)};
+}
+
 CountJob MakeIdCountJob(const BagOperands& operands, Buffer height, Buffer out) {
   const Bags bags = AsBags(operands, AsMatrix(height, "the height").width);
   return {bags, AsInt32(out, "the result", bags.num_ids)};
@@ -228,12 +182,6 @@ CountJob MakeIdCountJob(const BagOperands& operands, Buffer height, Buffer out) 
 CountJob MakeBagSizeJob(const BagOperands& operands, Buffer height, Buffer out) {
   const Bags bags = AsBags(operands, AsMatrix(height, "the height").width);
   return {bags, AsInt32(out, "the result", bags.num_bags)};
-}
-
-void* Scratch(Buffer scratch, int64_t bytes) {
-  Require(static_cast<int64_t>(scratch.size_bytes()) >= bytes, "the scratch buffer",
-          "be large enough for the ids");
-  return scratch.untyped_data();
 }
 
 }  // namespace embag

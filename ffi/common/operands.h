@@ -1,16 +1,13 @@
-// Turns XLA buffers into jobs. Every function checks types and shapes, never values, and throws
-// std::invalid_argument naming the operand. An optional operand is absent when it is empty.
+// Turns XLA buffers into the jobs on bags, with the checks of buffers.h.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
+#include "ffi/common/buffers.h"
 #include "ffi/common/jobs.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace embag {
-
-using Buffer = xla::ffi::AnyBuffer;
 
 // The operands and attributes that every handler starts with. The ids are [ids] with
 // [bags + 1] offsets, or [bags, ids a bag] with none.
@@ -34,10 +31,9 @@ PutJob MakePutJob(const BagOperands& bags, Buffer table, Buffer rows, Buffer out
 RowDotJob MakeRowDotJob(const BagOperands& bags, Buffer table, Buffer cotangent, Buffer divisors,
                         Buffer out);
 NormJob MakeNormJob(const BagOperands& bags, Buffer table, Buffer out, double p);
+CountJob MakeIdBagJob(Buffer offsets, Buffer out);
 // These two need no table, and take its height as the shape [0, rows].
 CountJob MakeIdCountJob(const BagOperands& bags, Buffer height, Buffer out);
 CountJob MakeBagSizeJob(const BagOperands& bags, Buffer height, Buffer out);
-
-void* Scratch(Buffer scratch, int64_t bytes);
 
 }  // namespace embag

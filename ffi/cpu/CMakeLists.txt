@@ -1,20 +1,21 @@
 # embag_cpu knows nothing of XLA or Python; the module below adds both.
 add_library(embag_cpu STATIC
   isa.cc memory.cc parallel.cc
-  ops/counts.cc ops/gradient.cc ops/multi.cc ops/per_id.cc ops/pool.cc ops/put.cc ops/transpose.cc)
+  ops/counts.cc ops/gradient.cc ops/multi.cc ops/per_id.cc ops/pool.cc ops/put.cc
+  ops/radix.cc ops/runs.cc ops/sort.cc ops/transpose.cc)
 find_package(Threads REQUIRED)
 target_link_libraries(embag_cpu PUBLIC embag_options Threads::Threads)
 
 # Compiles the kernels once more, in a namespace of their own, with the given flags.
 function(embag_add_isa isa)
   add_library(embag_${isa} OBJECT
-    kernels/copy.cc kernels/max.cc kernels/per_id.cc kernels/scatter.cc kernels/store.cc
-    kernels/sum.cc)
+    kernels/copy.cc kernels/max.cc kernels/per_id.cc kernels/runs.cc kernels/scatter.cc
+    kernels/store.cc kernels/sum.cc)
   target_link_libraries(embag_${isa} PRIVATE embag_options)
   target_compile_definitions(embag_${isa} PRIVATE
     EMBAG_ISA=${isa} EMBAG_ISA_HEADER="ffi/cpu/simd/${isa}.h")
   # The loops are unrolled and vectorised by hand, so -O3 would only lengthen the build.
-  target_compile_options(embag_${isa} PRIVATE $<$<CONFIG:Release>:-O2> ${ARGN})
+  target_compile_options(embag_${isa} PRIVATE $<$<CONFIG:Release>:-O2> -fno-math-errno ${ARGN})
   target_sources(embag_cpu PRIVATE $<TARGET_OBJECTS:embag_${isa}>)
   string(TOUPPER ${isa} upper)
   target_compile_definitions(embag_cpu PRIVATE EMBAG_HAS_${upper})
@@ -33,7 +34,8 @@ elseif(EMBAG_AARCH64)
   embag_add_isa(neon)
 endif()
 
-nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS ../common/operands.cc handlers.cc module.cc)
+nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS
+  ../common/operands.cc ../common/run_operands.cc bag_handlers.cc run_handlers.cc module.cc)
 target_include_directories(_cpu SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(_cpu PRIVATE embag_cpu)
 install(TARGETS _cpu LIBRARY DESTINATION jax_embag)

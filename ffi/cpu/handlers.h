@@ -9,6 +9,9 @@
 namespace embag {
 
 // By the name of the custom call that each serves.
-std::map<std::string, XLA_FFI_Handler*> CpuHandlers();
+using Handlers = std::map<std::string, XLA_FFI_Handler*>;
+
+Handlers BagHandlers();
+Handlers RunHandlers();
 
 }  // namespace embag

@@ -13,7 +13,9 @@ namespace nb = nanobind;
 NB_MODULE(_cpu, module) {
   module.def("registrations", [] {
     nb::dict capsules;
-    for (const auto& [name, handler] : embag::CpuHandlers()) {
+    embag::Handlers handlers = embag::BagHandlers();
+    handlers.merge(embag::RunHandlers());
+    for (const auto& [name, handler] : handlers) {
       capsules[name.c_str()] = nb::capsule(reinterpret_cast<void*>(handler));
     }
     return capsules;
@@ -23,5 +25,6 @@ NB_MODULE(_cpu, module) {
   module.def("select_isa", embag::SelectIsa);
   module.def("enable_huge_pages", embag::EnableHugePages);
   module.attr("SCRATCH_BYTES_PER_ID") = embag::kScratchBytesPerId;
+  module.attr("SORT_SCRATCH_BYTES_PER_ID") = embag::kSortScratchBytesPerId;
   module.attr("MULTI_SCRATCH_BYTES_PER_ID") = embag::kMultiScratchBytesPerId;
 }

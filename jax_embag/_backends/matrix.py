@@ -53,6 +53,11 @@ class BagMatrix:
     def for_table_gradient(self) -> "BagMatrix":
         return self.replace(scales=self.gradient_scales)
 
+    def bag_starts(self) -> jax.Array:
+        if self.offsets is None:
+            return jnp.arange(self.num_bags, dtype=jnp.int32) * self.ids.shape[1]
+        return self.offsets[:-1]
+
     def offsets_are_valid(self) -> jax.Array:
         if self.offsets is None:
             return jnp.array(True)

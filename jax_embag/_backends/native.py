@@ -1,4 +1,4 @@
-"""The kernels as XLA FFI calls. `ffi/common/operands.h` checks what is sent from here."""
+"""The kernels on bags as XLA FFI calls. `ffi/common/operands.h` checks what is sent from here."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +14,25 @@ from jax_embag._types import DType
 _Result = jax.ShapeDtypeStruct
 
 
+def call(
+    kernel: str,
+    operands: Sequence[jax.Array | None],
+    results: Sequence[_Result],
+    aliases: dict[int, int] | None = None,
+    **attributes: Any,
+) -> Sequence[jax.Array]:
+    """An operand of None is sent as an empty array."""
+    absent = jnp.zeros(0, np.float32)
+    return jax.ffi.ffi_call(f"jax_embag_{kernel}", results, input_output_aliases=aliases)(
+        *(absent if x is None else x for x in operands), **attributes
+    )
+
+
+def height(num_rows: int) -> jax.Array:
+    """Carries a table's height in an empty array's shape, where it may be symbolic."""
+    return jnp.zeros((0, num_rows), np.float32)
+
+
 def _call(
     kernel: str,
     matrix: BagMatrix,
@@ -26,10 +45,11 @@ def _call(
 ) -> Sequence[jax.Array]:
     # Scratch is a result that nothing reads, so XLA allocates it and counts it as temporary.
     scratch = _Result((matrix.ids.size + 1, selection.cpu.SCRATCH_BYTES_PER_ID), np.uint8)
-    absent = jnp.zeros(0, np.float32)
-    results = [*results, scratch] if sorts else results
-    return jax.ffi.ffi_call(f"jax_embag_{kernel}", results, input_output_aliases=aliases)(
-        *(absent if x is None else x for x in (matrix.ids, matrix.offsets, *operands)),
+    return call(
+        kernel,
+        (matrix.ids, matrix.offsets, *operands),
+        [*results, scratch] if sorts else results,
+        aliases,
         has_padding=matrix.padding is not None,
         padding=np.int64(matrix.padding or 0),
         **attributes,
@@ -103,11 +123,15 @@ def id_norms(matrix: BagMatrix, table: jax.Array, *, p: float, dtype: DType) -> 
 
 def id_counts(matrix: BagMatrix) -> jax.Array:
     out = _Result(matrix.ids.shape, np.int32)
-    return _call("id_counts", matrix, [_height(matrix)], [out], sorts=True)[0]
+    return _call("id_counts", matrix, [height(matrix.num_rows)], [out], sorts=True)[0]
 
 
 def bag_sizes(matrix: BagMatrix) -> jax.Array:
-    return _call("bag_sizes", matrix, [_height(matrix)], [_Result((matrix.num_bags,), np.int32)])[0]
+    return _call("bag_sizes", matrix, [height(matrix.num_rows)], [_Result((matrix.num_bags,), np.int32)])[0]
+
+
+def id_bags(offsets: jax.Array, *, num_ids: int) -> jax.Array:
+    return call("id_bags", [offsets], [_Result((num_ids,), np.int32)])[0]
 
 
 def put_rows(matrix: BagMatrix, table: jax.Array, rows: jax.Array) -> jax.Array:
@@ -117,7 +141,7 @@ def put_rows(matrix: BagMatrix, table: jax.Array, rows: jax.Array) -> jax.Array:
 
 def multi_take(ids: jax.Array, tables: Sequence[jax.Array], *, poison: bool) -> jax.Array:
     out = _Result((ids.shape[0], sum(table.shape[1] for table in tables)), tables[0].dtype)
-    return jax.ffi.ffi_call("jax_embag_multi_take", out)(ids, *tables, poison=poison)
+    return call("multi_take", [ids, *tables], [out], poison=poison)[0]
 
 
 def multi_take_transpose(
@@ -126,9 +150,4 @@ def multi_take_transpose(
     per_id = selection.cpu.MULTI_SCRATCH_BYTES_PER_ID
     scratch = _Result((len(shapes), ids.shape[0] + 1, per_id), np.uint8)
     results = [scratch, *(_Result(shape, cotangent.dtype) for shape in shapes)]
-    return jax.ffi.ffi_call("jax_embag_multi_take_transpose", results)(ids, cotangent)[1:]
-
-
-def _height(matrix: BagMatrix) -> jax.Array:
-    """Carries the table's height in an empty array's shape, where it may be symbolic."""
-    return jnp.zeros((0, matrix.num_rows), np.float32)
+    return call("multi_take_transpose", [ids, cotangent], results)[1:]

@@ -16,34 +16,32 @@ from jax_embag._types import DType
 _NO_RANK = np.iinfo(np.int32).max
 
 
-def _take(x: jax.Array, indices: jax.Array) -> jax.Array:
+def take(x: jax.Array, indices: jax.Array) -> jax.Array:
     """`x[indices]`, with any value where the index is out of range."""
     if x.shape[0] == 0:
         return jnp.zeros((*indices.shape, *x.shape[1:]), x.dtype)
     return jnp.take(x, indices, axis=0, mode="clip")
 
 
+def id_bags(offsets: jax.Array, *, num_ids: int) -> jax.Array:
+    closing = jnp.zeros(num_ids, np.int32).at[offsets[1:]].add(1, mode="drop")
+    return jnp.cumsum(closing, dtype=np.int32)
+
+
 def _bag_of_id(matrix: BagMatrix) -> jax.Array:
     if matrix.offsets is None:
         return jax.lax.broadcasted_iota(np.int32, matrix.ids.shape, 0)
-    closing = jnp.zeros(matrix.ids.size, np.int32).at[matrix.offsets[1:]].add(1, mode="drop")
-    return jnp.cumsum(closing, dtype=np.int32)
+    return id_bags(matrix.offsets, num_ids=matrix.ids.size)
 
 
 def _spread(matrix: BagMatrix, per_bag: jax.Array) -> jax.Array:
     """Gives each id its bag's value."""
-    return _take(per_bag, _bag_of_id(matrix))
-
-
-def _bag_starts(matrix: BagMatrix) -> jax.Array:
-    if matrix.offsets is None:
-        return jnp.arange(matrix.num_bags, dtype=np.int32) * matrix.ids.shape[1]
-    return matrix.offsets[:-1]
+    return take(per_bag, _bag_of_id(matrix))
 
 
 def _rank_in_bag(matrix: BagMatrix) -> jax.Array:
     positions = jnp.arange(matrix.ids.size, dtype=np.int32).reshape(matrix.ids.shape)
-    return positions - _spread(matrix, _bag_starts(matrix))
+    return positions - _spread(matrix, matrix.bag_starts())
 
 
 def _sum_bags(matrix: BagMatrix, per_id: jax.Array) -> jax.Array:
@@ -95,7 +93,7 @@ def _sum_by_row(matrix: BagMatrix, per_id: jax.Array, keep: jax.Array) -> jax.Ar
 def pool(
     matrix: BagMatrix, table: jax.Array, weights: jax.Array | None, *, dtype: DType
 ) -> jax.Array:
-    rows = _take(table, matrix.ids).astype(matrix.sum_type(dtype, table, weights))
+    rows = take(table, matrix.ids).astype(matrix.sum_type(dtype, table, weights))
     rows = jnp.where(_has_entry(matrix)[..., None], _weighted(matrix, rows, weights), 0)
     return _poisoned(matrix, _divided(matrix, _sum_bags(matrix, rows))).astype(dtype)
 
@@ -112,14 +110,14 @@ def row_dot(
     matrix: BagMatrix, table: jax.Array, cotangent: jax.Array, *, dtype: DType
 ) -> jax.Array:
     wide = matrix.sum_type(dtype, table, cotangent)
-    rows = _weighted(matrix, _take(table, matrix.ids).astype(wide), None)
+    rows = _weighted(matrix, take(table, matrix.ids).astype(wide), None)
     dots = (rows * _spread(matrix, _divided(matrix, cotangent.astype(wide)))).sum(axis=-1)
     return jnp.where(_has_entry(matrix), dots, 0).astype(dtype)
 
 
 def argmax_pool(matrix: BagMatrix, table: jax.Array, *, dtype: DType) -> Sequence[jax.Array]:
     counting = matrix.counting()[..., None]
-    rows = _weighted(matrix, _take(table, matrix.ids).astype(matrix.sum_type(dtype, table)), None)
+    rows = _weighted(matrix, take(table, matrix.ids).astype(matrix.sum_type(dtype, table)), None)
     # Whether a maximum keeps a NaN is up to the platform, so NaNs are tracked apart.
     is_nan = counting & jnp.isnan(rows)
     has_nan = _sum_bags(matrix, is_nan.astype(np.int32)) > 0
@@ -139,7 +137,7 @@ def max_pool(matrix: BagMatrix, table: jax.Array, *, dtype: DType) -> jax.Array:
 def pick(matrix: BagMatrix, table: jax.Array, winners: jax.Array, *, dtype: DType) -> jax.Array:
     if table.shape[0] == 0:
         return jnp.zeros(winners.shape, dtype)
-    rows = _take(matrix.ids.ravel(), _bag_starts(matrix)[:, None] + winners)
+    rows = take(matrix.ids.ravel(), matrix.bag_starts()[:, None] + winners)
     picked = jnp.take_along_axis(table, rows, axis=0, mode="clip")
     return jnp.where(winners < 0, 0, picked).astype(dtype)
 
@@ -153,7 +151,7 @@ def pick_transpose(
 
 
 def id_norms(matrix: BagMatrix, table: jax.Array, *, p: float, dtype: DType) -> jax.Array:
-    norms = row_norms(_take(table, matrix.ids).astype(dtype), p)
+    norms = row_norms(take(table, matrix.ids).astype(dtype), p)
     return jnp.where(matrix.counting(), norms, 0)
 
 
@@ -162,7 +160,7 @@ def sum_over_equal(ids: jax.Array, values: jax.Array) -> jax.Array:
     ordered, order = jax.lax.sort_key_val(ids, jnp.arange(ids.size, dtype=np.int32))
     run = jnp.cumsum(ordered != jnp.concatenate([ordered[:1], ordered[:-1]]), dtype=np.int32)
     run_of_id = jnp.zeros_like(run).at[order].set(run)
-    return _take(jnp.zeros_like(values).at[run_of_id].add(values), run_of_id)
+    return take(jnp.zeros_like(values).at[run_of_id].add(values), run_of_id)
 
 
 def id_counts(matrix: BagMatrix) -> jax.Array:

@@ -43,19 +43,20 @@ def _take_types(ids: Any, *tables: Any, dtype: DType, **_: Any) -> list[tuple[An
     return [((ids.shape[0], sum(table.shape[1] for table in tables)), dtype)]
 
 
-def _transpose_each(
+def each(
     ids: jax.Array, cotangent: jax.Array, *, shapes: Shapes, native: bool
-) -> Arrays:
+) -> list[tuple[BagMatrix, jax.Array]]:
+    """Each table's bags, and its columns of the cotangent."""
     ends = itertools.accumulate(width for _, width in shapes)
     return [
-        sums.pool_transpose(
-            _field(ids, field, num_rows, False, native),
-            cotangent[:, end - width : end],
-            None,
-            dtype=cotangent.dtype,
-        )
+        (_field(ids, field, num_rows, False, native), cotangent[:, end - width : end])
         for field, ((num_rows, width), end) in enumerate(zip(shapes, ends, strict=True))
     ]
+
+
+def transpose_each(ids: jax.Array, cotangent: jax.Array, **params: Any) -> Arrays:
+    own = each(ids, cotangent, **params)
+    return [sums.pool_transpose(*field, None, dtype=cotangent.dtype) for field in own]
 
 
 def _transpose_types(_: Any, cotangent: Any, *, shapes: Shapes, **__: Any) -> list[tuple[Any, Any]]:
@@ -81,8 +82,8 @@ class _Take(Shortcut):
 
 
 _take = _Take("multi_take", _take_each, _take_all, _take_types)
-_take_transpose = Shortcut(
-    "multi_take_transpose", _transpose_each, native_kernels.multi_take_transpose, _transpose_types
+take_transpose = Shortcut(
+    "multi_take_transpose", transpose_each, native_kernels.multi_take_transpose, _transpose_types
 )
 
 
@@ -97,7 +98,7 @@ def _take_forward(params: Any, _: Shapes, ids: jax.Array, *tables: jax.Array) ->
 
 
 def _take_backward(params: Any, shapes: Shapes, ids: jax.Array, cotangents: Arrays) -> Any:
-    return None, *_take_transpose(ids, *cotangents, shapes=shapes, native=dict(params)["native"])
+    return None, *take_transpose(ids, *cotangents, shapes=shapes, native=dict(params)["native"])
 
 
 _take_with_vjp.defvjp(_take_forward, _take_backward)

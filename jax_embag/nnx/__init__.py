@@ -1,9 +1,10 @@
-"""Flax NNX layers."""
+"""Flax NNX layers, and row-sparse gradients of NNX modules."""
 
 from jax_embag._layers import require_flax as _require_flax
 
 _require_flax()
 
+from jax_embag.nnx._grad import sparse_value_and_grad  # noqa: E402
 from jax_embag.nnx._modules import (  # noqa: E402
     Embedding,
     EmbeddingBag,
@@ -11,4 +12,4 @@ from jax_embag.nnx._modules import (  # noqa: E402
     MultiEmbedding,
 )
 
-__all__ = ["Embedding", "EmbeddingBag", "EmbeddingBagCollection", "MultiEmbedding"]
+__all__ = ["Embedding", "EmbeddingBag", "EmbeddingBagCollection", "MultiEmbedding", "sparse_value_and_grad"]

@@ -1,19 +1,35 @@
-"""Optimizers for embedding tables: optax gradient transformations, and Caffe2's operators."""
+"""Optax transformations that take array and `SparseRows` gradients, and Caffe2's operators."""
 
+from jax_embag.optim._adagrad import RowwiseAdagradState, adagrad, rowwise_adagrad
+from jax_embag.optim._adam import adam
 from jax_embag.optim._caffe2 import (
     SparseWngradUpdate,
     WngradUpdate,
     sparse_wngrad_update,
     wngrad_update,
 )
+from jax_embag.optim._clipping import clip_by_global_norm, global_norm
+from jax_embag.optim._lazy import lazy
+from jax_embag.optim._rounding import StochasticRoundingState, stochastic_rounding
+from jax_embag.optim._sgd import sgd
 from jax_embag.optim._wngrad import ScaleByWngradState, scale_by_wngrad, wngrad
 
 __all__ = [
+    "RowwiseAdagradState",
     "ScaleByWngradState",
     "SparseWngradUpdate",
+    "StochasticRoundingState",
     "WngradUpdate",
+    "adagrad",
+    "adam",
+    "clip_by_global_norm",
+    "global_norm",
+    "lazy",
+    "rowwise_adagrad",
     "scale_by_wngrad",
+    "sgd",
     "sparse_wngrad_update",
+    "stochastic_rounding",
     "wngrad",
     "wngrad_update",
 ]

@@ -1,46 +1,21 @@
 """Wngrad: gradient descent whose step shrinks by one running scalar for each leaf."""
 
-from numbers import Real
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from jax_embag._options import hyperparameter
-from jax_embag._promotion import is_float, sum_type
+from jax_embag._promotion import sum_type
+from jax_embag.optim import _leaves
+from jax_embag.optim._clipping import magnitudes
 
 
 class ScaleByWngradState(NamedTuple):
     """`b` has a scalar of at least float32 in place of each parameter and its Flax box."""
 
     b: Any
-
-
-def _widened(x: jax.Array) -> jax.Array:
-    dtype = jax.typeof(x).dtype
-    if not is_float(dtype):
-        raise TypeError(
-            f"Wngrad needs float gradients, but got {dtype}. Leave such leaves out with "
-            "optax.masked or optax.partition."
-        )
-    return jnp.asarray(x, sum_type(dtype))
-
-
-def _in_float32_or_wider(inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Runs `inner` on widened gradients, and rounds its updates once, to the gradients' types."""
-
-    def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
-        steps, state = inner.update(jax.tree.map(_widened, updates), state, params)
-        return jax.tree.map(lambda s, u: s.astype(jnp.result_type(u)), steps, updates), state
-
-    return optax.GradientTransformationExtraArgs(inner.init, update)
-
-
-def _is_flax_box(node: Any) -> bool:
-    """Whether it wraps one array, and may say how to shard it. That cannot apply to a scalar."""
-    return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
 
 
 def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransformation:
@@ -59,21 +34,24 @@ def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransfo
             dtype = sum_type(*map(jnp.result_type, jax.tree.leaves(param)))
             return jnp.full((), initial_accumulator_value, dtype)
 
-        return ScaleByWngradState(jax.tree.map(start, params, is_leaf=_is_flax_box))
+        return ScaleByWngradState(jax.tree.map(start, params, is_leaf=_leaves.is_flax_box))
 
-    # In these two, the gradient and the step may still be boxed.
+    def divisor(b: jax.Array, leaf: Any) -> jax.Array:
+        return (b + jnp.asarray(eps, b.dtype)).astype(_leaves.wide_type(leaf))
+
+    # In these two, the gradient may still be boxed.
     def scaled(b: jax.Array, gradient: Any) -> Any:
-        divisor = b + jnp.asarray(eps, b.dtype)
-        return jax.tree.map(lambda g: g / divisor.astype(g.dtype), gradient)
+        return _leaves.map_leaves(lambda g: g / divisor(b, g), gradient)
 
-    def grown(b: jax.Array, gradient: Any, step: Any) -> Any:
+    def grown(b: jax.Array, gradient: Any) -> Any:
         # g * (g / b) overflows far later than g * g would.
-        pairs = zip(jax.tree.leaves(gradient), jax.tree.leaves(step), strict=True)
-        return b + sum(jnp.sum(g * s).astype(b.dtype) for g, s in pairs)
+        parts = map(magnitudes, _leaves.leaves(gradient))
+        return b + sum(jnp.sum(g * (g / divisor(b, g))).astype(b.dtype) for g in parts)
 
     def update(updates: Any, state: ScaleByWngradState, params: Any = None) -> tuple[Any, Any]:
+        updates = _leaves.in_order(updates)
         steps = jax.tree.map(scaled, state.b, updates)
-        return steps, ScaleByWngradState(jax.tree.map(grown, state.b, updates, steps))
+        return steps, ScaleByWngradState(jax.tree.map(grown, state.b, updates))
 
     return optax.GradientTransformation(init, update)
 
@@ -90,7 +68,7 @@ def scale_by_wngrad(
     Returns:
         A transformation whose state is a `ScaleByWngradState`.
     """
-    return _in_float32_or_wider(_rule(initial_accumulator_value, eps))
+    return _leaves.in_float32_or_wider(_rule(initial_accumulator_value, eps))
 
 
 def wngrad(
@@ -104,6 +82,7 @@ def wngrad(
         b += Σg² / (b + eps)
 
     Both lines use the old b. Large gradients raise b, so it stays finite where SGD diverges.
+    A sparse gradient gives the dense result.
 
     Args:
         learning_rate: a number or a schedule. The first step is that of SGD at a rate of
@@ -122,10 +101,6 @@ def wngrad(
         >>> updates.tolist(), float(state[0].b)
         ([-1.5, -2.0], 14.5)
     """
-    if not callable(learning_rate) and not isinstance(learning_rate, (jax.Array, np.ndarray, Real)):
-        raise TypeError(f"learning_rate must be a number or a schedule, but got {learning_rate!r}.")
-    return _in_float32_or_wider(
-        optax.chain(
-            _rule(initial_accumulator_value, eps), optax.scale_by_learning_rate(learning_rate)
-        )
+    return _leaves.in_float32_or_wider(
+        _rule(initial_accumulator_value, eps), _leaves.scale_by_rate(learning_rate)
     )

@@ -13,7 +13,7 @@ bool Copy(const PoolJob& job, int64_t first, int64_t last) {
   const auto* ids = static_cast<const Id*>(bags.ids);
   const int64_t bytes = job.table.RowBytes(), out_stride = job.out.stride * SizeOf(job.out.type);
   const char* table = job.table.Row(0);
-  const Prefetcher<Id> prefetcher(bags, job.table, first, last, bytes);
+  const Prefetcher<Id> prefetcher(ids, job.table, first, last, bytes);
 
   bool bad = false;
   char* to = job.out.Row(first);

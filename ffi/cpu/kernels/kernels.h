@@ -1,10 +1,11 @@
 // The single-threaded kernels. Each instruction set has its own copy, in its own namespace.
-// All of them need valid offsets and a width above zero.
+// All of them need a width above zero, and those on bags need valid offsets.
 #pragma once
 
 #include <cstdint>
 
 #include "ffi/common/jobs.h"
+#include "ffi/common/run_jobs.h"
 
 namespace embag {
 
@@ -17,6 +18,20 @@ using ScatterKernel = void(const GradientJob& job, int64_t bag, int64_t begin, i
 using RowDotKernel = void(const RowDotJob& job, int64_t bag, int64_t begin, int64_t end);
 using NormKernel = void(const NormJob& job, int64_t begin, int64_t end);
 
+// A longer bag or run is summed in pieces of this many ids, which are then summed in order. One
+// long bag or hot row thus occupies every thread, and the order of its sum follows from it alone.
+inline constexpr int64_t kPieceIds = 1024;
+
+struct RunRange {
+  int64_t first;
+  int64_t last;
+  void* staged;          // room for one row of the values
+  bool first_is_staged;  // whether that holds the first run's sum
+};
+// Does the job for a range of runs. Returns where it stopped: at the end, or at a run of more than
+// kPieceIds entries, which the caller must stage.
+using RunKernel = int64_t(const RunJob& job, RunRange range);
+
 struct Kernels {
   PoolKernel* sum;
   PoolKernel* max;
@@ -24,15 +39,18 @@ struct Kernels {
   ScatterKernel* scatter;
   RowDotKernel* row_dot;
   NormKernel* norms;
+  RunKernel* runs;
 };
 
-#define EMBAG_DECLARE_KERNELS(isa)                                                               \
-  namespace isa {                                                                                \
-  PoolKernel SumBags, MaxBags, CopyRows;                                                         \
-  ScatterKernel ScatterRows;                                                                     \
-  RowDotKernel RowDots;                                                                          \
-  NormKernel RowNorms;                                                                           \
-  inline constexpr Kernels kKernels{SumBags, MaxBags, CopyRows, ScatterRows, RowDots, RowNorms}; \
+#define EMBAG_DECLARE_KERNELS(isa)                                              \
+  namespace isa {                                                               \
+  PoolKernel SumBags, MaxBags, CopyRows;                                        \
+  ScatterKernel ScatterRows;                                                    \
+  RowDotKernel RowDots;                                                         \
+  NormKernel RowNorms;                                                          \
+  RunKernel ConsumeRuns;                                                        \
+  inline constexpr Kernels kKernels{SumBags, MaxBags,  CopyRows,   ScatterRows, \
+                                    RowDots, RowNorms, ConsumeRuns};            \
   }
 
 EMBAG_DECLARE_KERNELS(generic)

@@ -1,41 +1,11 @@
 // Kernels that fold each id's row into one number: its dot with a cotangent, or its norm.
 #include "ffi/cpu/kernels/dispatch.h"
+#include "ffi/cpu/kernels/fold.h"
 #include "ffi/cpu/kernels/kernels.h"
 #include "ffi/cpu/kernels/prefetch.h"
 
 namespace embag::EMBAG_ISA {
 namespace {
-
-constexpr auto kAdd = [](auto a, auto b) { return a + b; };
-constexpr auto kLarger = [](auto a, auto b) { return ((a > b) | (a != a)) ? a : b; };
-
-// Folds term(column), a vector of N terms, over a row. Zero must be neutral to `fold`.
-template <typename Sum, int N>
-class RowFolder {
-  using V = Vec<Sum, N>;
-
- public:
-  EMBAG_INLINE explicit RowFolder(int64_t width) : width_(width) {
-    for (int lane = 0; lane < N; ++lane) fresh_[lane] = lane >= N - width % N ? -1 : 0;
-  }
-
-  template <typename Term, typename Fold>
-  EMBAG_INLINE Sum operator()(Term term, Fold fold) const {
-    V even = term(0), odd{};
-    int64_t column = N;
-    for (; column + 2 * N <= width_; column += 2 * N) {
-      odd = fold(odd, term(column));
-      even = fold(even, term(column + N));
-    }
-    if (column + N <= width_) odd = fold(odd, term(column));
-    if (width_ % N != 0) even = fold(even, fresh_ != 0 ? term(width_ - N) : V{});
-    return FoldLanes<Sum, N>(fold(even, odd), fold);
-  }
-
- private:
-  int64_t width_;
-  Vec<LaneInt<Sum>, N> fresh_{};  // the lanes of an overlapping last vector not yet folded
-};
 
 // Sets out[position] to value(row), or to zero where the id does not count.
 template <typename Ts, typename Job, typename Value>
@@ -54,7 +24,7 @@ EMBAG_INLINE void MapRows(const Job& job, const Prefetcher<typename Ts::Id>& pre
 template <typename Ts, int N>
 void Dots(const RowDotJob job, int64_t bag, int64_t begin, int64_t end) {
   using Sum = typename Ts::Sum;
-  const Prefetcher<typename Ts::Id> prefetcher(job.bags, job.table, begin, end,
+  const Prefetcher<typename Ts::Id> prefetcher(job.bags.ids, job.table, begin, end,
                                                job.table.RowBytes());
   const RowFolder<Sum, N> fold_row(job.table.width);
   for (; begin < end; ++bag) {
@@ -74,33 +44,10 @@ void Dots(const RowDotJob job, int64_t bag, int64_t begin, int64_t end) {
   }
 }
 
-template <typename Sum, int N, typename Element>
-EMBAG_INLINE Sum Norm(const RowFolder<Sum, N>& fold_row, const Element* row, int64_t width,
-                      double p) {
-  const auto magnitude = [&](int64_t column) {
-    const auto values = Load<Sum, N>(row + column);
-    return values < 0 ? -values : values;
-  };
-  if (p == 1) return fold_row(magnitude, kAdd);
-  if (p == 2) {
-    const auto square = [&](int64_t c) { return Load<Sum, N>(row + c) * Load<Sum, N>(row + c); };
-    const Sum squares = fold_row(square, kAdd);
-    if (0x1p-80 < squares && squares < 0x1p120) return __builtin_sqrt(squares);
-  }
-  // Dividing by the largest element first keeps the powers from overflowing or vanishing.
-  const double largest = fold_row(magnitude, kLarger);
-  if (__builtin_isinf(p) || largest == 0 || !__builtin_isfinite(largest)) return largest;
-  double powers = 0;
-  for (int64_t column = 0; column < width; ++column) {
-    powers += __builtin_pow(__builtin_fabs(Load<Sum, 1>(row + column)[0]) / largest, p);
-  }
-  return largest * __builtin_pow(powers, 1 / p);
-}
-
 template <typename Ts, int N>
 void Norms(const NormJob job, int64_t begin, int64_t end) {
   const RowFolder<typename Ts::Sum, N> fold_row(job.table.width);
-  MapRows<Ts>(job, {job.bags, job.table, begin, end, job.table.RowBytes()}, begin, end,
+  MapRows<Ts>(job, {job.bags.ids, job.table, begin, end, job.table.RowBytes()}, begin, end,
               [&](const auto* row) { return Norm(fold_row, row, job.table.width, job.p); });
 }
 

@@ -11,9 +11,9 @@ template <typename Id>
 class Prefetcher {
  public:
   // Serves a loop over positions [begin, end) that reads `bytes` bytes of each row at a time.
-  EMBAG_INLINE Prefetcher(const Bags& bags, const Matrix& table, int64_t begin, int64_t end,
+  EMBAG_INLINE Prefetcher(const void* ids, const Matrix& table, int64_t begin, int64_t end,
                           int64_t bytes)
-      : ids_(static_cast<const Id*>(bags.ids)),
+      : ids_(static_cast<const Id*>(ids)),
         table_(reinterpret_cast<uintptr_t>(table.data)),
         row_bytes_(table.stride * SizeOf(table.type)),
         bytes_(bytes),
@@ -47,7 +47,7 @@ class Prefetcher {
 
   // On Zen 5, with rows of 64 to 2048 bytes, time fell until about 16 KB or 64 rows were in flight.
   EMBAG_INLINE static int64_t Distance(int64_t bytes) {
-    const int64_t rows = 16384 / bytes;
+    const int64_t rows = 16384 / (bytes > 0 ? bytes : 1);
     return rows < 2 ? 2 : rows > 64 ? 64 : rows;
   }
 

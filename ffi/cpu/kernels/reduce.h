@@ -19,9 +19,8 @@ __attribute__((noinline)) bool ReduceBags(const PoolJob& shared, int64_t first, 
   const auto* ids = static_cast<const typename Ts::Id*>(job.bags.ids);
   const int64_t width = job.table.width;
   const TileT tile{width < TileT::kCapacity ? width : TileT::kCapacity};
-  const Prefetcher<typename Ts::Id> prefetcher(job.bags, job.table, job.bags.Begin(first),
-                                               job.bags.Begin(last),
-                                               tile.columns * sizeof(Element));
+  const Prefetcher<typename Ts::Id> prefetcher(
+      ids, job.table, job.bags.Begin(first), job.bags.Begin(last), tile.columns * sizeof(Element));
 
   bool bad = false;
   int64_t begin = job.bags.Begin(first);

@@ -1,4 +1,5 @@
 // Adds cotangents to the rows that their ids name, in the order of the ids.
+#include "ffi/cpu/kernels/columns.h"
 #include "ffi/cpu/kernels/dispatch.h"
 #include "ffi/cpu/kernels/kernels.h"
 #include "ffi/cpu/kernels/prefetch.h"
@@ -28,22 +29,15 @@ EMBAG_INLINE void AddVector(typename Ts::Sum* row, const Term<Ts> (&terms)[kTerm
   StoreBytes(Load<Sum, N>(row + column) + sum, row + column);
 }
 
-// The columns past the last whole vector take ever smaller ones. Overlapping stores would stall
-// the next load of the same row.
-template <int N, typename Terms, typename Sum>
-EMBAG_INLINE void AddRest(Sum* row, const Terms& terms, int64_t width) {
-  if constexpr (N > 0) {
-    if (width & N) AddVector<N>(row, terms, width & -(2 * N));
-    AddRest<N / 2>(row, terms, width);
-  }
-}
-
+// Overlapping stores would stall the next load of the same row, so no column is covered twice.
 template <int N, typename Terms, typename Sum>
 EMBAG_INLINE void AddRow(Sum* row, const Terms& terms, int64_t width) {
   AddVector<N>(row, terms, 0);
   if (width == N) return;
   for (int64_t column = N; column + N <= width; column += N) AddVector<N>(row, terms, column);
-  if (width % N != 0) AddRest<N / 2>(row, terms, width);
+  if (width % N == 0) return;
+  ForRemainders<N / 2>(width, [&](auto lanes, int64_t column)
+                                  EMBAG_INLINE_LAMBDA { AddVector<lanes>(row, terms, column); });
 }
 
 // Gives the term of each position in turn.
@@ -93,11 +87,10 @@ void Scatter(const GradientJob job, int64_t bag, int64_t position, int64_t end) 
   const auto* ids = static_cast<const typename Ts::Id*>(job.bags.ids);
   auto* out = static_cast<typename Ts::Sum*>(job.out.data);
   const int64_t width = job.out.width;
-  const Prefetcher<typename Ts::Id> prefetcher(job.bags, job.out, position, end,
-                                               job.out.RowBytes());
+  const Prefetcher<typename Ts::Id> prefetcher(ids, job.out, position, end, job.out.RowBytes());
   Cursor<Ts, kSingleIds> cursor(job, bag);
 
-  const auto add = [&](int64_t id, Term<Ts> term) __attribute__((always_inline)) {
+  const auto add = [&](int64_t id, Term<Ts> term) EMBAG_INLINE_LAMBDA {
     const Term<Ts> terms[] = {term};
     if (job.bags.Counts(id) && (kSingleIds || term.cotangent))
       AddRow<N>(out + id * width, terms, width);

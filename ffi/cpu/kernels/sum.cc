@@ -17,7 +17,6 @@ class SumReducer {
   using Sum = typename Ts::Sum;
   static constexpr int N = TileT::kLanes;
   using V = Carried<Sum, N>;
-  using Ranks = Carried<LaneInt<Sum>, N>;
 
  public:
   EMBAG_INLINE SumReducer(const PoolJob& job, TileT tile)
@@ -30,8 +29,8 @@ class SumReducer {
     EMBAG_UNROLL for (int v = 0; v < TileT::kVectors; ++v) {
       const V values = BitCast<V>(Load<Sum, N>(row + tile_.Offset(v)));
       if constexpr (kGated) {
-        const auto gate = Load32(job_.gate + element + tile_.Offset(v));
-        sums_[v] += gate == job_.ranks[position] ? values : V{};
+        const auto gate = LoadLaneInts<Sum, N>(job_.gate + element + tile_.Offset(v));
+        sums_[v] += gate == job_.ranks[position] ? weights_[position] * values : V{};
       } else {
         sums_[v] += weights_[position] * values;
       }
@@ -49,11 +48,6 @@ class SumReducer {
   }
 
  private:
-  EMBAG_INLINE static Ranks Load32(const int32_t* from) {
-    const auto narrow = LoadBytes<Vec<int32_t, N>>(from);
-    return BitCast<Ranks>(__builtin_convertvector(narrow, Vec<LaneInt<Sum>, N>));
-  }
-
   const PoolJob& job_;
   const TileT tile_;
   const Weights<Sum> weights_;

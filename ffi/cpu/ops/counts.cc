@@ -1,4 +1,4 @@
-// Counts that need only the ids: the divisors of a mean and of scale_grad_by_freq.
+// Counts that need no table: the divisors of a mean and of scale_grad_by_freq, and bag numbers.
 #include <algorithm>
 #include <limits>
 #include <type_traits>
@@ -39,6 +39,14 @@ void BagSizes(const CountJob& job) {
     return;
   }
   (job.bags.wide_ids ? CountEachBag<int64_t> : CountEachBag<int32_t>)(job.bags, job.out);
+}
+
+void IdBags(const CountJob& job) {
+  const Bags bags = ValidOrEmpty(job.bags);
+  for (int64_t bag = 0; bag < bags.num_bags; ++bag) {
+    std::fill(job.out + bags.Begin(bag), job.out + bags.Begin(bag + 1), bag);
+  }
+  std::fill(job.out + bags.End(), job.out + bags.num_ids, job.bags.num_bags);
 }
 
 void IdCounts(const CountJob& job, void* scratch) {

@@ -36,10 +36,10 @@ inline Bags ValidOrEmpty(Bags bags) {
   return bags;
 }
 
-// The first bag, from 0 to num_bags, for which `reached` holds. It must then hold for the rest.
+// The first number from 0 to `count` for which `reached` holds. It must then hold for the rest.
 template <typename Predicate>
-int64_t FirstBag(const Bags& bags, Predicate reached) {
-  int64_t low = 0, high = bags.num_bags;
+int64_t FirstOf(int64_t count, Predicate reached) {
+  int64_t low = 0, high = count;
   while (low < high) {
     const int64_t middle = (low + high) / 2;
     if (reached(middle)) {
@@ -52,7 +52,7 @@ int64_t FirstBag(const Bags& bags, Predicate reached) {
 }
 
 inline int64_t BagAt(const Bags& bags, int64_t position) {
-  return FirstBag(bags, [&](int64_t bag) { return bags.Begin(bag + 1) > position; });
+  return FirstOf(bags.num_bags, [&](int64_t bag) { return bags.Begin(bag + 1) > position; });
 }
 
 }  // namespace embag

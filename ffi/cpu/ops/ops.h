@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "ffi/common/jobs.h"
+#include "ffi/common/run_jobs.h"
 #include "ffi/cpu/parallel.h"
 
 namespace embag {
@@ -15,6 +16,9 @@ inline constexpr int64_t kScratchBytesPerId = 32;
 
 // Beside that, each of several tables needs its own copy of its ids.
 inline constexpr int64_t kMultiScratchBytesPerId = kScratchBytesPerId + sizeof(int64_t);
+
+// SortEntries writes to results what the others keep in scratch.
+inline constexpr int64_t kSortScratchBytesPerId = 16;
 
 void PoolSum(const PoolJob& job, Threads& threads);
 void PoolMax(const PoolJob& job, Threads& threads);
@@ -26,5 +30,10 @@ void RowDot(const RowDotJob& job, Threads& threads);
 void IdNorms(const NormJob& job, Threads& threads);
 void IdCounts(const CountJob& job, void* scratch);
 void BagSizes(const CountJob& job);
+void IdBags(const CountJob& job);
+
+void SortEntries(const SortJob& job, void* scratch);
+void ConsumeRuns(const RunJob& job, Threads& threads);
+void Accumulate(const AccumulateJob& job, Threads& threads);
 
 }  // namespace embag

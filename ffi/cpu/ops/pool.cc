@@ -12,10 +12,6 @@
 namespace embag {
 namespace {
 
-// A longer bag is pooled in pieces of this many ids, which are then pooled in order. One long bag
-// or hot row thus occupies every thread, and the order of its sum follows from the bag alone.
-constexpr int64_t kPieceIds = 1024;
-
 // All bits set is a NaN in each float type.
 void FillNaN(void* data, int64_t bytes) { std::memset(data, 0xff, bytes); }
 
@@ -140,7 +136,7 @@ void Pool(const PoolJob& job, bool is_max, Threads& threads) {
   const int64_t ranges = TaskCount(threads, bytes);
   const auto range_start = [&](int64_t range) {
     const int64_t share = steps * range / ranges;
-    return FirstBag(bags, [&](int64_t bag) { return bags.Begin(bag) + bag >= share; });
+    return FirstOf(bags.num_bags, [&](int64_t bag) { return bags.Begin(bag) + bag >= share; });
   };
   const auto pool_range = [&](int64_t range) {
     int64_t first = range_start(range);

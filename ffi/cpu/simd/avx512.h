@@ -13,6 +13,16 @@ inline constexpr int kRegisters = 32;
 inline constexpr __mmask16 kAllLanes = 0xffff;
 
 template <>
+EMBAG_INLINE Vec<float, 16> Sqrt(Vec<float, 16> value) {
+  return _mm512_maskz_sqrt_ps(kAllLanes, value);
+}
+
+template <>
+EMBAG_INLINE Vec<double, 8> Sqrt(Vec<double, 8> value) {
+  return _mm512_maskz_sqrt_pd(0xff, value);
+}
+
+template <>
 EMBAG_INLINE Vec<uint32_t, 16> LoadBits16<16>(const void* from) {
   const auto bits = LoadBytes<__m256i>(from);
   return BitCast<Vec<uint32_t, 16>>(_mm512_maskz_cvtepu16_epi32(kAllLanes, bits));

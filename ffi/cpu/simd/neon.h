@@ -11,6 +11,11 @@ inline constexpr int kVectorBytes = 16;
 inline constexpr int kRegisters = 32;
 
 template <>
+EMBAG_INLINE Vec<float, 4> Sqrt(Vec<float, 4> value) {
+  return BitCast<Vec<float, 4>>(vsqrtq_f32(BitCast<float32x4_t>(value)));
+}
+
+template <>
 EMBAG_INLINE Vec<float, 4> Widen<4>(const BFloat16* from) {
   return BitCast<Vec<float, 4>>(vshll_n_u16(LoadBytes<uint16x4_t>(from), 16));
 }

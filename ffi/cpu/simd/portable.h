@@ -1,5 +1,5 @@
 // Vectors of any lane count, and conversions that need no particular instruction.
-// Each instruction set's header specialises the conversions that it can do faster.
+// Each instruction set's header specialises what it can do faster.
 #pragma once
 
 #include <cstdint>
@@ -37,6 +37,14 @@ EMBAG_INLINE To BitCast(From value) {
 template <typename V, typename T>
 EMBAG_INLINE V Splat(T value) {
   return value - V{};
+}
+
+template <typename V>
+EMBAG_INLINE V Sqrt(V value) {
+  for (unsigned lane = 0; lane < sizeof value / sizeof value[0]; ++lane) {
+    value[lane] = sizeof value[0] == 4 ? __builtin_sqrtf(value[lane]) : __builtin_sqrt(value[lane]);
+  }
+  return value;
 }
 
 template <int N>

@@ -6,6 +6,7 @@
 #include EMBAG_ISA_HEADER
 
 #define EMBAG_UNROLL _Pragma("GCC unroll 16")
+#define EMBAG_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace embag::EMBAG_ISA {
 
@@ -29,6 +30,12 @@ using Carried = std::conditional_t<N == 1, T, Vec<T, N>>;
 // Integers as wide as Sum, which is what a comparison of two Vec<Sum, N> gives.
 template <typename Sum>
 using LaneInt = std::conditional_t<sizeof(Sum) == 4, int32_t, int64_t>;
+
+template <typename Sum, int N>
+EMBAG_INLINE Carried<LaneInt<Sum>, N> LoadLaneInts(const int32_t* from) {
+  const auto wide = __builtin_convertvector(LoadBytes<Vec<int32_t, N>>(from), Vec<LaneInt<Sum>, N>);
+  return BitCast<Carried<LaneInt<Sum>, N>>(wide);
+}
 
 // Folds the lanes into one, by halves. `fold` takes two vectors of any one lane count.
 template <typename T, int N, typename Fold>

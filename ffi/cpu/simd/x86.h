@@ -1,4 +1,4 @@
-// The conversions of four and eight lanes that AVX2 and AVX-512 share.
+// The conversions and roots of four and eight lanes that AVX2 and AVX-512 share.
 #pragma once
 
 #include <immintrin.h>
@@ -6,6 +6,21 @@
 #include "ffi/cpu/simd/portable.h"
 
 namespace embag::EMBAG_ISA {
+
+template <>
+EMBAG_INLINE Vec<float, 8> Sqrt(Vec<float, 8> value) {
+  return _mm256_sqrt_ps(value);
+}
+
+template <>
+EMBAG_INLINE Vec<float, 4> Sqrt(Vec<float, 4> value) {
+  return _mm_sqrt_ps(value);
+}
+
+template <>
+EMBAG_INLINE Vec<double, 4> Sqrt(Vec<double, 4> value) {
+  return _mm256_sqrt_pd(value);
+}
 
 template <>
 EMBAG_INLINE Vec<uint32_t, 8> LoadBits16<8>(const void* from) {

@@ -1,35 +1,13 @@
-#include "ffi/cpu/handlers.h"
-
-#include <new>
-#include <stdexcept>
-#include <utility>
+// The handlers of lookups and their dense gradients.
 #include <vector>
 
 #include "ffi/common/operands.h"
+#include "ffi/cpu/binding.h"
+#include "ffi/cpu/handlers.h"
 #include "ffi/cpu/ops/ops.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace embag {
 namespace {
-
-namespace ffi = xla::ffi;
-using Result = ffi::Result<Buffer>;
-
-class XlaThreads final : public Threads {
- public:
-  explicit XlaThreads(ffi::ThreadPool& pool) : pool_(pool) {}
-  int64_t Count() const override { return pool_.num_threads(); }
-  void Schedule(std::function<void()> work) override { pool_.Schedule(std::move(work)); }
-
- private:
-  ffi::ThreadPool& pool_;
-};
-
-template <typename T>
-T ValueOf(ffi::ErrorOr<T> decoded) {
-  if (decoded.has_error()) throw std::invalid_argument(decoded.error().message());
-  return decoded.value();
-}
 
 void* ScratchFor(const Bags& bags, Buffer scratch) {
   return Scratch(scratch, (bags.num_ids + 1) * kScratchBytesPerId);
@@ -75,6 +53,8 @@ void Sizes(Threads&, const BagOperands& bags, Buffer height, Result out) {
   BagSizes(MakeBagSizeJob(bags, height, *out));
 }
 
+void Numbers(Threads&, Buffer offsets, Result out) { IdBags(MakeIdBagJob(offsets, *out)); }
+
 void Put(Threads&, const BagOperands& bags, Buffer table, Buffer rows, Result out) {
   PutRows(MakePutJob(bags, table, rows, *out));
 }
@@ -94,30 +74,6 @@ void MultiTranspose(Threads& threads, Buffer ids, Buffer cotangent, Result scrat
   MultiGradient(job, Scratch(*scratch, bytes), threads);
 }
 
-// An exception that reached XLA would end the process.
-template <typename F>
-ffi::Error Guard(ffi::ThreadPool& pool, F operation) {
-  try {
-    XlaThreads threads(pool);
-    operation(threads);
-    return ffi::Error::Success();
-  } catch (const std::invalid_argument& error) {
-    return ffi::Error::InvalidArgument(std::string("jax_embag: ") + error.what());
-  } catch (const std::bad_alloc&) {
-    return {ffi::ErrorCode::kResourceExhausted, "jax_embag: out of memory for partial sums"};
-  } catch (const std::exception& error) {
-    return ffi::Error::Internal(std::string("jax_embag: ") + error.what());
-  }
-}
-
-template <auto kOperation>
-struct OnFields {
-  template <typename... Rest>
-  ffi::Error operator()(ffi::ThreadPool pool, Rest... rest) const {
-    return Guard(pool, [&](Threads& threads) { kOperation(threads, rest...); });
-  }
-};
-
 template <auto kOperation>
 struct OnBags {
   template <typename... Rest>
@@ -128,7 +84,7 @@ struct OnBags {
   }
 };
 
-auto BindIds() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Buffer>(); }
+auto BindIds() { return Bind().Arg<Buffer>(); }
 
 auto BindBags() {
   return BindIds().Arg<Buffer>().Attr<bool>("has_padding").Attr<int64_t>("padding");
@@ -152,15 +108,16 @@ XLA_FFI_DEFINE_HANDLER(kNorms, OnBags<Norms>{},
 XLA_FFI_DEFINE_HANDLER(kCounts, OnBags<Counts>{},
                        BindBags().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>());
 XLA_FFI_DEFINE_HANDLER(kSizes, OnBags<Sizes>{}, BindBags().Arg<Buffer>().Ret<Buffer>());
+XLA_FFI_DEFINE_HANDLER(kNumbers, Guarded<Numbers>{}, Bind().Arg<Buffer>().Ret<Buffer>());
 XLA_FFI_DEFINE_HANDLER(kPut, OnBags<Put>{}, BindBags().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>());
-XLA_FFI_DEFINE_HANDLER(kMulti, OnFields<Multi>{},
+XLA_FFI_DEFINE_HANDLER(kMulti, Guarded<Multi>{},
                        BindIds().RemainingArgs().Ret<Buffer>().Attr<bool>("poison"));
-XLA_FFI_DEFINE_HANDLER(kMultiTranspose, OnFields<MultiTranspose>{},
+XLA_FFI_DEFINE_HANDLER(kMultiTranspose, Guarded<MultiTranspose>{},
                        BindIds().Arg<Buffer>().Ret<Buffer>().RemainingRets());
 
 }  // namespace
 
-std::map<std::string, XLA_FFI_Handler*> CpuHandlers() {
+Handlers BagHandlers() {
   return {
       {"jax_embag_pool", kSum},
       {"jax_embag_pool_transpose", kSumGradient},
@@ -170,6 +127,7 @@ std::map<std::string, XLA_FFI_Handler*> CpuHandlers() {
       {"jax_embag_id_norms", kNorms},
       {"jax_embag_id_counts", kCounts},
       {"jax_embag_bag_sizes", kSizes},
+      {"jax_embag_id_bags", kNumbers},
       {"jax_embag_put_rows", kPut},
       {"jax_embag_multi_take", kMulti},
       {"jax_embag_multi_take_transpose", kMultiTranspose},

@@ -1,0 +1,85 @@
+// Views of XLA's buffers. Every function checks types and shapes, never values, and throws
+// std::invalid_argument naming the operand. An optional operand is absent when it is empty.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+#include "ffi/common/types.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace embag {
+
+using Buffer = xla::ffi::AnyBuffer;
+using xla::ffi::DataType;
+
+inline void Require(bool holds, const char* operand, const char* demand) {
+  if (!holds) throw std::invalid_argument(std::string(operand) + " must " + demand);
+}
+
+inline int64_t Size(Buffer buffer) { return static_cast<int64_t>(buffer.element_count()); }
+
+inline Float FloatType(Buffer buffer, const char* name) {
+  switch (buffer.element_type()) {
+    case DataType::F16:
+      return Float::kF16;
+    case DataType::BF16:
+      return Float::kBF16;
+    case DataType::F32:
+      return Float::kF32;
+    default:
+      Require(buffer.element_type() == DataType::F64, name,
+              "be float16, bfloat16, float32 or float64");
+      return Float::kF64;
+  }
+}
+
+inline Matrix AsMatrix(Buffer buffer, const char* name) {
+  const auto shape = buffer.dimensions();
+  Require(shape.size() == 2, name, "have two axes");
+  return {buffer.untyped_data(), FloatType(buffer, name), shape[0], shape[1]};
+}
+
+// Any array, with its axes after the first as one.
+inline Matrix AsRows(Buffer buffer, const char* name) {
+  const auto shape = buffer.dimensions();
+  Require(shape.size() >= 1, name, "have an axis");
+  const int64_t width = shape[0] == 0 ? 0 : Size(buffer) / shape[0];
+  return {buffer.untyped_data(), FloatType(buffer, name), shape[0], width};
+}
+
+inline int32_t* AsInt32(Buffer buffer, const char* name, int64_t size) {
+  Require(buffer.element_type() == DataType::S32, name, "be int32");
+  Require(Size(buffer) == size, name, "have the size that the other operands imply");
+  return static_cast<int32_t*>(buffer.untyped_data());
+}
+
+inline void* AsFactors(Buffer buffer, const char* name, int64_t size, Float sum_type) {
+  if (Size(buffer) == 0) return nullptr;
+  Require(FloatType(buffer, name) == sum_type, name, "have the type that the sums run in");
+  Require(Size(buffer) == size, name, "have the size that the other operands imply");
+  return buffer.untyped_data();
+}
+
+inline uint32_t* AsUint32(Buffer buffer, const char* name, int64_t size) {
+  Require(buffer.element_type() == DataType::U32, name, "be uint32");
+  Require(Size(buffer) == size, name, "have the size that the other operands imply");
+  return static_cast<uint32_t*>(buffer.untyped_data());
+}
+
+// An operand that is changed in place, given with the result that takes over its memory.
+inline Matrix AsInPlace(Buffer operand, Buffer result, const char* name) {
+  Require(operand.size_bytes() == result.size_bytes() &&
+              (Size(result) == 0 || operand.untyped_data() == result.untyped_data()),
+          name, "alias its result");
+  return AsRows(result, name);
+}
+
+inline void* Scratch(Buffer scratch, int64_t bytes) {
+  Require(static_cast<int64_t>(scratch.size_bytes()) >= bytes, "the scratch buffer",
+          "be large enough for the ids");
+  return scratch.untyped_data();
+}
+
+}  // namespace embag

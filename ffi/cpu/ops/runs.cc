@@ -1,0 +1,96 @@
+// Operations on runs. Each run has its own row, so threads share nothing.
+#include <algorithm>
+#include <cstring>
+#include <memory>
+
+#include "ffi/cpu/isa.h"
+#include "ffi/cpu/memory.h"
+#include "ffi/cpu/ops/offsets.h"
+#include "ffi/cpu/ops/ops.h"
+
+namespace embag {
+namespace {
+
+int64_t CountOf(const Runs& runs) { return std::clamp<int64_t>(*runs.count, 0, runs.capacity); }
+
+// Sums one run on all the threads.
+void StageLongRun(const Runs& runs, int64_t run, void* staged, Threads& threads) {
+  const int64_t begin = runs.Start(run);
+  PoolJob job;
+  job.bags.ids = runs.entries.sources + begin;
+  job.bags.num_ids = job.bags.bag_size = runs.Start(run + 1) - begin;
+  job.bags.num_bags = 1;
+  job.bags.num_rows = runs.values.rows;
+  job.table = runs.values;
+  job.sum_type = runs.values.type;
+  job.out = {staged, job.sum_type, 1, job.table.width};
+  if (runs.entries.weights) {
+    job.weights = static_cast<char*>(runs.entries.weights) + begin * SizeOf(job.sum_type);
+  }
+  if (runs.gate) {
+    job.gate = runs.gate;
+    job.ranks = runs.entries.tags + begin;
+  }
+  PoolSum(job, threads);
+}
+
+template <typename Sum>
+void AccumulateRange(const AccumulateJob job, int64_t first, int64_t last) {
+  auto* totals = static_cast<Sum*>(job.totals.data);
+  const auto* amounts = static_cast<const Sum*>(job.amounts);
+  for (int64_t run = first; run < last; ++run) {
+    const int64_t row = job.runs.rows[run];
+    static_cast<Sum*>(job.out)[run] = row < job.totals.rows ? totals[row] += amounts[run] : 0;
+  }
+}
+
+}  // namespace
+
+void ConsumeRuns(const RunJob& job, Threads& threads) {
+  const Runs& runs = job.runs;
+  const int64_t count = runs.values.width == 0 ? 0 : CountOf(runs);
+  AdviseHugePages(job.out.data, job.out.Bytes());
+
+  // A row of a table or a result comes from memory, and the values mostly from a cache.
+  const int64_t entry_bytes = runs.values.RowBytes() / 4 + kBytesPerStep / 4;
+  const int64_t run_bytes =
+      job.out.RowBytes() + job.tables[0].RowBytes() + job.tables[1].RowBytes() + kBytesPerStep;
+  const auto bytes_before = [&](int64_t run) {
+    return runs.Start(run) * entry_bytes + run * run_bytes;
+  };
+  const int64_t bytes = bytes_before(count), ranges = TaskCount(threads, bytes);
+  const auto range_start = [&](int64_t range) {
+    if (range == ranges) return count;
+    return FirstOf(count, [&](int64_t run) { return bytes_before(run) >= bytes / ranges * range; });
+  };
+
+  RunKernel* kernel = ActiveKernels().runs;
+  const int64_t unused = std::max<int64_t>(job.out.rows - count, 0) * job.out.RowBytes();
+  const int64_t clearings = (unused + kHugePageBytes - 1) / kHugePageBytes;
+  ParallelFor(threads, bytes + unused, ranges + clearings, [&](int64_t task) {
+    if (task >= ranges) {
+      const int64_t at = (task - ranges) * kHugePageBytes;
+      std::memset(job.out.Row(count) + at, 0, std::min(kHugePageBytes, unused - at));
+      return;
+    }
+    const std::unique_ptr<char[]> storage(new char[runs.values.RowBytes() + kBytesPerStep]);
+    char* staged = storage.get() + -reinterpret_cast<uintptr_t>(storage.get()) % kBytesPerStep;
+    RunRange range{range_start(task), range_start(task + 1), staged, false};
+    while (range.first < range.last && (range.first = kernel(job, range)) < range.last) {
+      StageLongRun(runs, range.first, staged, threads);
+      range.first_is_staged = true;
+    }
+  });
+}
+
+void Accumulate(const AccumulateJob& job, Threads& threads) {
+  if (job.runs.capacity == 0) return;
+  const int64_t count = CountOf(job.runs), size = SizeOf(job.totals.type);
+  std::memset(static_cast<char*>(job.out) + count * size, 0, (job.runs.capacity - count) * size);
+  const int64_t bytes = count * kBytesPerStep, tasks = TaskCount(threads, bytes);
+  const auto add = size == 8 ? AccumulateRange<double> : AccumulateRange<float>;
+  ParallelFor(threads, bytes, tasks,
+              [&](int64_t task) { add(job, count * task / tasks, count * (task + 1) / tasks); });
+}
+
+}  // namespace embag

@@ -1,0 +1,57 @@
+// Groups a gradient's entries into runs.
+#include <algorithm>
+
+#include "ffi/cpu/ops/ops.h"
+#include "ffi/cpu/ops/radix.h"
+
+namespace embag {
+namespace {
+
+template <typename T>
+void Permute(const void* from, const uint64_t* keys, int64_t count, int64_t size, T rest,
+             void* to) {
+  if (!from) return;
+  auto* out = static_cast<T*>(to);
+  for (int64_t i = 0; i < count; ++i) {
+    out[i] = static_cast<const T*>(from)[static_cast<uint32_t>(keys[i])];
+  }
+  std::fill(out + count, out + size, rest);
+}
+
+}  // namespace
+
+void SortEntries(const SortJob& job, void* scratch) {
+  const Entries in = job.entries;
+  const Runs out = job.out;
+  auto* keys = static_cast<uint64_t*>(scratch);
+  auto* spare = keys + in.size + 1;
+  int64_t count = 0;
+  for (int64_t position = 0; position < in.size; ++position) {
+    const uint32_t row = job.keys[position] - 1;
+    keys[count] = uint64_t{row} << 32 | position;
+    count += row < job.num_rows;
+  }
+  SortByRow(keys, spare, count, job.num_rows);
+
+  // Branch-free, since run lengths are unpredictable: a slot is rewritten until a run claims it.
+  int64_t runs = 0, previous = -1;
+  for (int64_t entry = 0; entry < count; ++entry) {
+    const int64_t row = keys[entry] >> 32;
+    out.offsets[runs] = entry;
+    runs += row != previous;
+    out.rows[runs - 1] = previous = row;
+  }
+  *out.count = runs;
+  std::fill(out.rows + runs, out.rows + out.capacity, job.num_rows);
+  std::fill(out.offsets + runs, out.offsets + out.capacity + 1, count);
+
+  Permute<int32_t>(in.sources, keys, count, in.size, -1, out.entries.sources);
+  Permute<int32_t>(in.tags, keys, count, in.size, 0, out.entries.tags);
+  if (job.weight_type == Float::kF64) {
+    Permute<double>(in.weights, keys, count, in.size, 0, out.entries.weights);
+  } else {
+    Permute<float>(in.weights, keys, count, in.size, 0, out.entries.weights);
+  }
+}
+
+}  // namespace embag

@@ -1,0 +1,66 @@
+// The handlers of row-sparse gradients and their updates.
+#include <vector>
+
+#include "ffi/common/run_operands.h"
+#include "ffi/cpu/binding.h"
+#include "ffi/cpu/handlers.h"
+#include "ffi/cpu/ops/ops.h"
+
+namespace embag {
+namespace {
+
+using Buffers = std::vector<Buffer>;
+
+void Sort(Threads&, const Buffers& operands, const Buffers& results) {
+  const SortJob job = MakeSortJob(operands, results);
+  SortEntries(job, Scratch(results.back(), (job.entries.size + 1) * kSortScratchBytesPerId));
+}
+
+template <Action kAction>
+void Consume(Threads& threads, const Buffers& operands, const Buffers& results) {
+  ConsumeRuns(MakeRunJob(kAction, operands, results), threads);
+}
+
+void AddUp(Threads& threads, const Buffers& operands, const Buffers& results) {
+  Accumulate(MakeAccumulateJob(operands, results), threads);
+}
+
+// Gives 1. XLA cannot know that it ignores its operands, and so runs it after all of them.
+void After(Threads&, ffi::RemainingArgs, ffi::ResultBufferR0<ffi::F32> one) {
+  *one->typed_data() = 1;
+}
+
+template <auto kOperation>
+void OnLists(Threads& threads, ffi::RemainingArgs args, ffi::RemainingRets rets) {
+  Buffers operands, results;
+  for (size_t i = 0; i < args.size(); ++i) operands.push_back(ValueOf(args.get<Buffer>(i)));
+  for (size_t i = 0; i < rets.size(); ++i) results.push_back(*ValueOf(rets.get<Buffer>(i)));
+  kOperation(threads, operands, results);
+}
+
+template <auto kOperation>
+XLA_FFI_Handler* ListHandler() {
+  XLA_FFI_DEFINE_HANDLER(kHandler, Guarded<OnLists<kOperation>>{},
+                         Bind().RemainingArgs().RemainingRets());
+  return kHandler;
+}
+
+XLA_FFI_DEFINE_HANDLER(kAfter, Guarded<After>{},
+                       Bind().RemainingArgs().Ret<ffi::BufferR0<ffi::F32>>());
+
+}  // namespace
+
+Handlers RunHandlers() {
+  return {
+      {"jax_embag_sort", ListHandler<Sort>()},
+      {"jax_embag_run_norms", ListHandler<Consume<Action::kNorms>>()},
+      {"jax_embag_run_sums", ListHandler<Consume<Action::kSums>>()},
+      {"jax_embag_add_runs", ListHandler<Consume<Action::kAdd>>()},
+      {"jax_embag_adagrad", ListHandler<Consume<Action::kAdagrad>>()},
+      {"jax_embag_adam", ListHandler<Consume<Action::kAdam>>()},
+      {"jax_embag_accumulate", ListHandler<AddUp>()},
+      {"jax_embag_after", kAfter},
+  };
+}
+
+}  // namespace embag

@@ -1,0 +1,45 @@
+"""Makes one computation wait for others.
+
+XLA writes into a donated table only if every read of it is upstream of the write. Otherwise it
+copies the table, twice. On the CPU, jax 0.10.2 removes an `optimization_barrier` before it decides.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_embag import _compat
+from jax_embag._backends import native_runs, selection
+from jax_embag._primitives.rules import lower_in_jax, run_eagerly
+
+
+def one_after(arrays: Sequence[jax.Array]) -> jax.Array:
+    """A float32 1 that is ready only once the arrays are."""
+    one: jax.Array = _after_p.bind(*arrays, native=selection.use_native())
+    return one
+
+
+def _lower(on_cpu: bool, *arrays: jax.Array, native: bool) -> Sequence[jax.Array]:
+    if on_cpu and native:
+        return native_runs.after(*arrays)
+    return [jax.lax.optimization_barrier((jnp.ones((), np.float32), arrays))[0]]
+
+
+def _jvp(arrays: Any, _: Any, **params: Any) -> Any:
+    one = _after_p.bind(*arrays, **params)
+    return one, ad.Zero(jax.typeof(one).to_tangent_aval())
+
+
+_after_p = Primitive("jax_embag_after")
+_after_p.def_impl(functools.partial(run_eagerly, _after_p))
+_after_p.def_abstract_eval(lambda x, *_, **__: _compat.result_aval(x, (), np.dtype(np.float32)))
+ad.primitive_jvps[_after_p] = _jvp
+batching.primitive_batchers[_after_p] = lambda xs, _, **p: (_after_p.bind(*xs, **p), None)
+mlir.register_lowering(_after_p, lower_in_jax(functools.partial(_lower, False)))
+mlir.register_lowering(_after_p, lower_in_jax(functools.partial(_lower, True)), platform="cpu")

@@ -1,0 +1,1 @@
+"""Row-sparse gradients: their class, and the transformation that finds them."""

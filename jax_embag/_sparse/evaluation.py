@@ -1,0 +1,105 @@
+"""Runs a backward pass, and collects the entries of chosen results beside it.
+
+The dense results are computed too. Dead-code elimination then removes those that nothing needs.
+"""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal
+
+from jax_embag import _compat
+from jax_embag._backends.factors import Entries
+from jax_embag._ops import fields
+from jax_embag._sparse import entries, lookups
+from jax_embag._sparse.analysis import Program
+
+Arrays = Sequence[Any]
+# By result. The entries that a result takes over from the program's inputs are left out.
+Found = dict[int, list[Entries]]
+
+
+def evaluate(program: Program, wanted: Sequence[int], *inputs: Any) -> tuple[Arrays, Found]:
+    jaxpr = program.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *inputs], strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+    sites = collections.defaultdict(set)
+    for k in wanted:
+        for equation, result in program.result(k).sites:
+            sites[equation].add(result)
+
+    found = {}
+    for i, eqn in enumerate(jaxpr.eqns):
+        with _compat.context_of(eqn):
+            if i in sites:
+                rule = _RULES.get(eqn.primitive.name, _lookup)
+                results, found[i] = rule(eqn, program.inner(i), sorted(sites[i]), read(eqn.invars))
+            else:
+                results = _compat.rebind(eqn, read(eqn.invars))
+        values.update(zip(eqn.outvars, results, strict=True))
+
+    return read(jaxpr.outvars), {
+        k: [
+            part if times == 1 else part.scaled(times)
+            for (equation, result), times in sorted(program.result(k).sites.items())
+            for part in found[equation][result]
+        ]
+        for k in wanted
+    }
+
+
+def _lookup(eqn: JaxprEqn, _: Any, wanted: list[int], operands: Arrays) -> tuple[Arrays, Found]:
+    lookup = lookups.recognise(eqn)
+    assert lookup is not None
+    parts = lookup.read(*map(jnp.asarray, operands))
+    if eqn.primitive is fields.take_transpose.primitive:
+        # As one call, a single dense gradient would keep all of them alive.
+        results = fields.transpose_each(*operands, **eqn.params)
+    else:
+        results = _compat.rebind(eqn, operands)
+    return results, {k: [parts[k]] for k in wanted}
+
+
+def _call(eqn: JaxprEqn, inner: list[Program], wanted: list[int], operands: Arrays) -> Any:
+    # Without its barrier, XLA would merge what `remat` recomputes with the forward pass.
+    if eqn.params.get("differentiated") and eqn.params.get("prevent_cse"):
+        operands = jax.lax.optimization_barrier(list(operands))
+    return evaluate(inner[0], wanted, *operands)
+
+
+def _scan(eqn: JaxprEqn, inner: list[Program], wanted: list[int], operands: Arrays) -> Any:
+    num_consts, num_carry = _compat.scan_layout(eqn)
+    consts, rest = operands[:num_consts], operands[num_consts:]
+
+    def body(carry: Arrays, slices: Arrays) -> Any:
+        results, found = evaluate(inner[0], wanted, *consts, *carry, *slices)
+        return results[:num_carry], (results[num_carry:], found)
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    carry, (stacked, found) = jax.lax.scan(body, rest[:num_carry], rest[num_carry:], **options)
+    return [*carry, *stacked], {k: [*map(entries.unstack, parts)] for k, parts in found.items()}
+
+
+def _cond(_: JaxprEqn, inner: list[Program], wanted: list[int], operands: Arrays) -> Any:
+    index, *inputs = operands
+    runs = [functools.partial(evaluate, branch, wanted, *inputs) for branch in inner]
+    types = [jax.eval_shape(run)[1] for run in runs]
+
+    def take(taken: int) -> Any:
+        """Every branch gives entries for all the branches, with zeros for the others'."""
+        results, own = runs[taken]()
+        zeros = functools.partial(jax.tree.map, jnp.zeros_like)
+        return results, [own if i == taken else zeros(found) for i, found in enumerate(types)]
+
+    results, found = jax.lax.switch(index, [functools.partial(take, i) for i in range(len(inner))])
+    return results, {k: [part for branch in found for part in branch[k]] for k in wanted}
+
+
+_RULES = {"scan": _scan, "cond": _cond} | dict.fromkeys(_compat.CALLS, _call)

@@ -1,0 +1,121 @@
+"""`sparse_value_and_grad` for NNX modules."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jax_embag._options import flag, integer
+from jax_embag._sparse import grad
+
+_Argnum = int | nnx.DiffState
+
+
+def sparse_value_and_grad(
+    fun: Callable[..., Any], has_aux: bool = False, *, argnums: _Argnum | Sequence[_Argnum] = 0
+) -> Callable[..., tuple[Any, Any]]:
+    """`nnx.value_and_grad`, with a `SparseRows` for each parameter that only row lookups read.
+
+    Changes that `fun` makes to its arguments' variables, such as batch statistics and random
+    streams, reach the caller.
+
+    Args:
+        fun: returns a real scalar, or with `has_aux` a pair of that and anything else.
+        has_aux: whether `fun` returns a pair.
+        argnums: the positional argument, or arguments, whose `nnx.Param`s are differentiated. An
+            `nnx.DiffState` chooses other variables.
+
+    Example:
+        >>> from flax import nnx
+        >>> import jax_embag as je
+        >>> model = je.nnx.EmbeddingBag(1000, 16, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(model, je.optim.rowwise_adagrad(0.1), wrt=nnx.Param)
+        >>> loss, grads = je.nnx.sparse_value_and_grad(lambda m: m([[4, 1]]).sum())(model)
+        >>> _ = optimizer.update(model, grads)
+        >>> grads["embedding"].get_value()
+        SparseRows(float32[1000, 16])
+    """
+    grad.check_function(fun)
+    has_aux = flag(has_aux, "has_aux")
+    listed = argnums if isinstance(argnums, Sequence) else [argnums]
+    choices = [x if isinstance(x, nnx.DiffState) else nnx.DiffState(x, nnx.Param) for x in listed]
+    numbers = [integer(choice.argnum, "argnums") for choice in choices]
+
+    @functools.wraps(fun)
+    def transformed(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        positions = grad.check_positions(numbers, len(args))
+        call = _Call(args, kwargs, {i: c.filter for i, c in zip(positions, choices, strict=True)})
+
+        def of_chosen(*chosen: Any) -> tuple[Any, Any]:
+            result, changes = call.run(fun, chosen)
+            value, aux = grad.split_result(result, has_aux)
+            return value, (aux, changes)
+
+        named = {grad.argument_name(fun, i): call.differentiated(i) for i in positions}
+        value, (aux, changes), gradients = grad.differentiate(of_chosen, named)
+        nnx.update(call.nodes, changes)
+        gradient = gradients if isinstance(argnums, Sequence) else gradients[0]
+        return (value, aux) if has_aux else value, gradient
+
+    return transformed
+
+
+def _is_node(x: Any) -> bool:
+    return isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+class _Call:
+    """A call's arguments, with their NNX objects split as one graph so that sharing survives."""
+
+    def __init__(self, args: Sequence[Any], kwargs: Any, filters: dict[int, Any]) -> None:
+        self._filters = filters
+        self._flat = [jax.tree.flatten(x, is_leaf=_is_node) for x in (*args, kwargs)]
+        # A variable that several arguments share is listed under the first, so the differentiated
+        # ones lead.
+        order = [*filters, *(i for i in range(len(self._flat)) if i not in filters)]
+        self._places = [
+            (i, j) for i in order for j, leaf in enumerate(self._flat[i][0]) if _is_node(leaf)
+        ]
+        self.nodes = [self._flat[i][0][j] for i, j in self._places]
+        self._graph, self._chosen, self._rest = nnx.split(self.nodes, self._is_chosen, ...)
+
+    def _is_chosen(self, path: Any, variable: Any) -> bool:
+        position = self._places[path[0]][0]
+        if position not in self._filters:
+            return False
+        return len(path) == 1 or nnx.filterlib.to_predicate(self._filters[position])(
+            path[1:], variable
+        )
+
+    def differentiated(self, position: int) -> Any:
+        """The argument, with its chosen variables in place of each NNX object."""
+        leaves, tree = self._flat[position]
+        leaves = list(leaves)
+        for number, (i, j) in enumerate(self._places):
+            if i == position:
+                leaves[j] = self._chosen.get(number, nnx.State({}))
+        return tree.unflatten(leaves)
+
+    def run(self, fun: Callable[..., Any], chosen: Sequence[Any]) -> tuple[Any, Any]:
+        """Calls `fun` on copies that hold the chosen values. Gives its result and what changed."""
+        leaves = [list(own) for own, _ in self._flat]
+        for position, value in zip(self._filters, chosen, strict=True):
+            leaves[position] = self._flat[position][1].flatten_up_to(value)
+        given = {number: leaves[i][j] for number, (i, j) in enumerate(self._places)}
+        state = nnx.State({number: given[number] for number in self._chosen})
+        nodes = nnx.merge(self._graph, state, self._rest, copy=True)
+        for (i, j), node in zip(self._places, nodes, strict=True):
+            leaves[i][j] = node
+        *args, kwargs = (tree.unflatten(x) for x, (_, tree) in zip(leaves, self._flat, strict=True))
+
+        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(nodes))}
+        result = fun(*args, **kwargs)
+
+        def changed(path: Any, variable: Any) -> bool:
+            return path not in before or [*map(id, before[path])] != [
+                *map(id, jax.tree.leaves(variable))
+            ]
+
+        return result, nnx.state(nodes, changed)

@@ -1,0 +1,140 @@
+"""Adagrad, with an accumulator for each element or for each row."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jax_embag._backends import rules
+from jax_embag._options import hyperparameter
+from jax_embag._primitives import runs as kernels
+from jax_embag._sparse.sparse_rows import runs_of, with_runs
+from jax_embag.optim import _leaves
+
+
+def adagrad(
+    learning_rate: optax.ScalarOrSchedule,
+    initial_accumulator_value: float = 0.1,
+    eps: float = 1e-7,
+) -> optax.GradientTransformation:
+    """`optax.adagrad`, with its state's layout. A sparse gradient gives the dense result.
+
+        s += g²
+        update = -learning_rate * g / √(s + eps)
+
+    Args:
+        learning_rate: a number or a schedule.
+        initial_accumulator_value: where each element's s starts.
+        eps: added to s under the root.
+
+    Returns:
+        An `optax.GradientTransformation`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jax_embag as je
+        >>> tx = je.optim.adagrad(1.0, initial_accumulator_value=12.0, eps=0.0)
+        >>> gradient = je.SparseRows.from_rows([1], [2.0], (3,))
+        >>> update, state = tx.update(gradient, tx.init(jnp.zeros(3)))
+        >>> print(update.todense(), state[0].sum_of_squares)
+        [ 0.  -0.5  0. ] [12. 16. 12.]
+    """
+    start = hyperparameter(initial_accumulator_value, "initial_accumulator_value")
+    eps = hyperparameter(eps, "eps")
+
+    def init(params: Any) -> optax.ScaleByRssState:
+        return optax.ScaleByRssState(
+            jax.tree.map(lambda p: jnp.full_like(p, start, _leaves.wide_type(p)), params)
+        )
+
+    def rule(gradient: Any, squares: Any) -> tuple[Any, ...]:
+        squares = _leaves.check_state(squares, gradient.shape, gradient)
+        constants = jnp.asarray(eps, squares.dtype).reshape(1)
+        if not _leaves.is_sparse(gradient):
+            step, new = rules.adagrad(gradient.astype(squares.dtype), [squares], constants)
+            return step, *new
+        runs = runs_of(gradient).astype(squares.dtype)
+        steps, new = kernels.take_steps("adagrad", runs, [squares], constants)
+        return with_runs(gradient, steps), *new
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        steps, squares = _leaves.map_rule(rule, updates, state.sum_of_squares)
+        return steps, optax.ScaleByRssState(squares)
+
+    return _leaves.in_float32_or_wider(
+        optax.GradientTransformation(init, update), _leaves.scale_by_rate(learning_rate)
+    )
+
+
+class RowwiseAdagradState(NamedTuple):
+    """`m` has a vector of at least float32 in place of each parameter and its Flax box."""
+
+    m: Any
+
+
+def rowwise_adagrad(
+    learning_rate: optax.ScalarOrSchedule,
+    initial_accumulator_value: float = 0.0,
+    eps: float = 1e-8,
+) -> optax.GradientTransformation:
+    """Adagrad with one accumulator m for each row, as FBGEMM's exact row-wise Adagrad.
+
+        m += mean(g²)
+        update = -learning_rate * g / (√m + eps)
+
+    Rows lie along the first axis, so each element of a vector is a row, and so is a scalar.
+    A sparse gradient gives the dense result.
+
+    Args:
+        learning_rate: a number or a schedule.
+        initial_accumulator_value: where each row's m starts.
+        eps: added to the root.
+
+    Returns:
+        An `optax.GradientTransformation`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jax_embag as je
+        >>> tx = je.optim.rowwise_adagrad(1.0, eps=0.0)
+        >>> gradient = je.SparseRows.from_rows([1], [[4.0, 0.0, 0.0, 0.0]], (3, 4))
+        >>> update, state = tx.update(gradient, tx.init(jnp.zeros((3, 4))))
+        >>> print(update.todense()[1], state[0].m)
+        [-2.  0.  0.  0.] [0. 4. 0.]
+    """
+    start = hyperparameter(initial_accumulator_value, "initial_accumulator_value")
+    eps = hyperparameter(eps, "eps")
+
+    def first(box: Any) -> Any:
+        m = jax.tree.map(lambda p: jnp.full(jnp.shape(p)[:1], start, _leaves.wide_type(p)), box)
+        inside = jax.tree.leaves(m)
+        return inside[0] if len(inside) == 1 else m
+
+    def init(params: Any) -> RowwiseAdagradState:
+        return RowwiseAdagradState(jax.tree.map(first, params, is_leaf=_leaves.is_flax_box))
+
+    def factors(m: jax.Array) -> jax.Array:
+        """Zero for a row that has seen only zeros, which an eps of 0 would turn into NaN."""
+        divisors = jnp.sqrt(m) + jnp.asarray(eps, m.dtype)
+        return jnp.where(divisors == 0, 0, 1 / jnp.where(divisors == 0, 1, divisors))
+
+    def rule(gradient: Any, m: Any) -> tuple[Any, jax.Array]:
+        m = _leaves.check_state(m, gradient.shape[:1], gradient)
+        width, others = max(math.prod(gradient.shape[1:]), 1), tuple(range(1, gradient.ndim))
+        if not _leaves.is_sparse(gradient):
+            gradient = gradient.astype(m.dtype)
+            m += jnp.sum(gradient**2, axis=others) / width
+            return gradient * jnp.expand_dims(factors(m), others), m
+        runs = runs_of(gradient).astype(m.dtype)
+        m, touched = kernels.accumulate(runs, kernels.row_norms(runs) ** 2 / width, m)
+        return with_runs(gradient, runs.scaled(factors(touched))), m
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        steps, m = _leaves.map_rule(rule, updates, state.m)
+        return steps, RowwiseAdagradState(m)
+
+    return _leaves.in_float32_or_wider(
+        optax.GradientTransformation(init, update), _leaves.scale_by_rate(learning_rate)
+    )

@@ -1,0 +1,93 @@
+"""Adam, whose moments move only where the gradient is."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jax_embag._backends import rules
+from jax_embag._options import hyperparameter
+from jax_embag._primitives import runs as kernels
+from jax_embag._sparse.sparse_rows import runs_of, with_runs
+from jax_embag.optim import _leaves
+
+
+def _decay_rate(value: Any, name: str) -> Any:
+    value = hyperparameter(value, name)
+    if isinstance(value, float) and value >= 1:
+        raise ValueError(f"{name} must be below 1, but got {value}.")
+    return value
+
+
+def adam(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+) -> optax.GradientTransformation:
+    """`optax.adamw`, with its state's layout. At step t, counted from 1:
+
+        mu = b1 * mu + (1 - b1) * g
+        nu = b2 * nu + (1 - b2) * g²
+        direction = mu / (1 - b1^t) / (√(nu / (1 - b2^t)) + eps)
+        update = -learning_rate * (direction + weight_decay * parameter)
+
+    With a `SparseRows` gradient, only the touched rows and their moments move, and t still counts
+    every step. That is `torch.optim.SparseAdam`, and not what a dense gradient gives.
+
+    Args:
+        learning_rate: a number or a schedule.
+        b1: the first moment's decay.
+        b2: the second moment's decay.
+        eps: added to the root.
+        weight_decay: decoupled from the moments. Unlike in `optax.adamw`, it is 0 by default.
+
+    Returns:
+        An `optax.GradientTransformation`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jax_embag as je
+        >>> tx = je.optim.adam(0.5, b1=0.5, b2=0.75)
+        >>> gradient = je.SparseRows.from_rows([1], [2.0], (3,))
+        >>> update, state = tx.update(gradient, tx.init(jnp.zeros(3)))
+        >>> print(update.todense(), state[0].mu)
+        [ 0.  -0.5  0. ] [0. 1. 0.]
+    """
+    b1, b2, eps = _decay_rate(b1, "b1"), _decay_rate(b2, "b2"), hyperparameter(eps, "eps")
+
+    def init(params: Any) -> optax.ScaleByAdamState:
+        def zeros() -> Any:
+            return jax.tree.map(lambda p: jnp.zeros_like(p, _leaves.wide_type(p)), params)
+
+        return optax.ScaleByAdamState(jnp.zeros((), np.int32), zeros(), zeros())
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        count = optax.safe_increment(state.count)
+
+        def rule(gradient: Any, *moments: Any) -> tuple[Any, ...]:
+            mu, nu = (_leaves.check_state(x, gradient.shape, gradient) for x in moments)
+
+            def wide(x: Any) -> jax.Array:
+                return jnp.asarray(x, mu.dtype)
+
+            terms = [(wide(b), wide(1 - b), 1 / (1 - wide(b) ** wide(count))) for b in (b1, b2)]
+            constants = jnp.stack([*terms[0], *terms[1], wide(eps)])
+            if not _leaves.is_sparse(gradient):
+                step, new = rules.adam(wide(gradient), [mu, nu], constants)
+                return step, *new
+            runs = runs_of(gradient).astype(mu.dtype)
+            steps, new = kernels.take_steps("adam", runs, [mu, nu], constants)
+            return with_runs(gradient, steps), *new
+
+        steps, mu, nu = _leaves.map_rule(rule, updates, state.mu, state.nu)
+        return steps, optax.ScaleByAdamState(count, mu, nu)
+
+    return _leaves.in_float32_or_wider(
+        optax.GradientTransformation(init, update),
+        _leaves.add_decay(weight_decay),
+        _leaves.scale_by_rate(learning_rate),
+    )

@@ -1,0 +1,64 @@
+"""The norm of a whole gradient, and clipping by it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jax_embag._options import hyperparameter
+from jax_embag._primitives.runs import row_norms
+from jax_embag._promotion import sum_type
+from jax_embag._sparse.sparse_rows import runs_of
+from jax_embag.optim import _leaves
+
+
+def magnitudes(leaf: Any) -> jax.Array:
+    """Numbers whose squares add up to the leaf's: its elements, or its rows' norms."""
+    return row_norms(runs_of(leaf)) if _leaves.is_sparse(leaf) else jnp.asarray(leaf)
+
+
+def global_norm(tree: Any) -> jax.Array:
+    """The 2-norm of all the leaves together, in at least float32. Repeated ids are summed first.
+
+    Example:
+        >>> import jax_embag as je
+        >>> gradient = je.SparseRows.from_rows([1, 1], [1.0, 2.0], (3,))
+        >>> float(je.optim.global_norm({"table": gradient, "bias": 4.0}))
+        5.0
+    """
+    parts = [magnitudes(_leaves.widened(leaf)) for leaf in _leaves.leaves(tree)]
+    dtype = sum_type(*(part.dtype for part in parts))
+    return jnp.sqrt(sum((jnp.sum(x.astype(dtype) ** 2) for x in parts), jnp.zeros((), dtype)))
+
+
+def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
+    """`optax.clip_by_global_norm`: scales all the leaves down if their `global_norm` is too large.
+
+        update = g * min(1, max_norm / global_norm(g))
+
+    Args:
+        max_norm: the largest norm that passes unchanged.
+
+    Returns:
+        An `optax.GradientTransformation`.
+
+    Example:
+        >>> import jax_embag as je
+        >>> tx = je.optim.clip_by_global_norm(1.0)
+        >>> gradient = je.SparseRows.from_rows([1, 1], [1.0, 3.0], (3,))
+        >>> print(tx.update(gradient, tx.init(None))[0].todense())
+        [0. 1. 0.]
+    """
+    max_norm = hyperparameter(max_norm, "max_norm")
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        updates = _leaves.in_order(updates)
+        norm = global_norm(updates)
+        limit = jnp.asarray(max_norm, norm.dtype)
+        factor = jnp.where(norm <= limit, 1, limit / norm)
+        return _leaves.map_leaves(lambda x: x * factor.astype(_leaves.wide_type(x)), updates), state
+
+    return _leaves.in_float32_or_wider(
+        optax.GradientTransformation(lambda _: optax.EmptyState(), update)
+    )

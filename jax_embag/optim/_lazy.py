@@ -1,0 +1,108 @@
+"""`lazy`: any row-separable optax transformation, on the touched rows alone."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jax_embag._backends.factors import Runs
+from jax_embag._primitives.runs import row_sums
+from jax_embag._promotion import is_float
+from jax_embag._sparse import touched
+from jax_embag._sparse.sparse_rows import runs_of, with_runs
+from jax_embag.optim import _leaves, _separability
+
+
+def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Runs `tx` on the rows that a `SparseRows` gradient touches, and on array leaves as usual.
+
+    `tx` sees the touched rows of the gradient, the parameter and its own state as if they were a
+    short table. The other rows and their state stay as they are, so momentum and decay act on a row
+    only in the steps that touch it. Counters and schedules advance at every step.
+
+    Args:
+        tx: a transformation that treats each row by itself, or mixes rows only through sums of the
+            gradient, as clipping does. It gets parameters and gradients in at least float32.
+
+    Returns:
+        A transformation with the state of `tx`. Its `init` raises a `ValueError` if it can tell that
+        `tx` needs whole tables, as `optax.MultiSteps`, `adafactor` and `lamb` do.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jax_embag as je
+        >>> import optax
+        >>> tx = je.optim.lazy(optax.sgd(1.0, momentum=0.5))
+        >>> state = tx.init(jnp.zeros(2))
+        >>> for row in (0, 1, 0):
+        ...     update, state = tx.update(je.SparseRows.from_rows([row], [1.0], (2,)), state)
+        >>> print(update.todense())
+        [-1.5  0. ]
+    """
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        raise TypeError(
+            f"tx must be an optax transformation, such as optax.adam(0.01), but got {tx!r}."
+        )
+    inner = optax.with_extra_args_support(tx)
+
+    def init(params: Any) -> Any:
+        _separability.check(inner, jax.eval_shape(_widened, params))
+        return inner.init(_widened(params))
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        gradients, tree = jax.tree.flatten(updates, is_leaf=_leaves.is_sparse)
+        runs = {i: runs_of(g) for i, g in enumerate(gradients) if _leaves.is_sparse(g)}
+        short = [
+            _as_rows(row_sums(runs[i]), g) if i in runs else _leaves.widened(g)
+            for i, g in enumerate(gradients)
+        ]
+        short_params = None
+        if params is not None:
+            pairs = enumerate(zip(gradients, tree.flatten_up_to(params), strict=True))
+            short_params = tree.unflatten([_shortened(p, g, runs.get(i)) for i, (g, p) in pairs])
+
+        states, layout = jax.tree.flatten(state)
+        owners = _separability.owners(inner, tree, gradients, states)
+        short_states = list(states)
+        if owners:
+            # Unused runs pose as rows that were never touched.
+            zeros = tree.unflatten([jnp.zeros_like(g) for g in short])
+            fresh = jax.tree.leaves(inner.init(zeros))
+            for k, i in owners.items():
+                rows = _as_rows(touched.get(runs[i], states[k], states[k].dtype), states[k])
+                in_use = jnp.expand_dims(runs[i].in_use(), range(1, rows.ndim))
+                short_states[k] = jnp.where(in_use, rows, fresh[k].astype(rows.dtype))
+
+        steps, state = inner.update(
+            tree.unflatten(short), layout.unflatten(short_states), short_params, **extra
+        )
+        new_states, layout = jax.tree.flatten(state)
+        for k, i in owners.items():
+            new_states[k] = touched.put(runs[i], states[k], new_states[k])
+        results = [
+            _scattered(step, g, runs[i]) if i in runs else _leaves.narrowed(step, g)
+            for i, (g, step) in enumerate(zip(gradients, tree.flatten_up_to(steps), strict=True))
+        ]
+        return tree.unflatten(results), layout.unflatten(new_states)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _widened(params: Any) -> Any:
+    return jax.tree.map(lambda p: _leaves.widened(p) if is_float(_leaves.type_of(p)) else p, params)
+
+
+def _as_rows(flat: jax.Array, table: Any) -> jax.Array:
+    return flat.reshape(flat.shape[0], *table.shape[1:])
+
+
+def _shortened(param: Any, gradient: Any, runs: Runs | None) -> Any:
+    if runs is None:
+        return _widened(param)
+    _leaves.check_param(param, gradient)
+    return _as_rows(touched.get(runs, param, runs.values.dtype), param)
+
+
+def _scattered(step: jax.Array, gradient: Any, runs: Runs) -> Any:
+    return with_runs(gradient, runs.holding(step.reshape(runs.rows.size, runs.values.shape[1])))

@@ -1,0 +1,140 @@
+"""What lets one optimizer take array and `SparseRows` leaves alike."""
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jax_embag._options import hyperparameter
+from jax_embag._promotion import is_float, sum_type
+from jax_embag._sparse import sparse_rows
+from jax_embag._sparse.sparse_rows import SparseRows
+from jax_embag._types import DType
+
+
+def is_sparse(node: Any) -> bool:
+    return isinstance(node, SparseRows)
+
+
+def is_flax_box(node: Any) -> bool:
+    """Whether it wraps an array, and may say how to shard it. That fits no state of other shape."""
+    return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
+
+
+def leaves(tree: Any) -> list[Any]:
+    return jax.tree.leaves(tree, is_leaf=is_sparse)
+
+
+def map_leaves(function: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+    return jax.tree.map(function, tree, *rest, is_leaf=is_sparse)
+
+
+def in_order(tree: Any) -> Any:
+    return map_leaves(lambda leaf: sparse_rows.in_order(leaf) if is_sparse(leaf) else leaf, tree)
+
+
+def map_rule(rule: Callable[..., Any], updates: Any, *states: Any) -> list[Any]:
+    """Maps `rule(gradient, *states) -> (step, *states)`. The states may lack Flax's boxes."""
+    gradients, tree = jax.tree.flatten(updates, is_leaf=is_sparse)
+    layout = jax.tree.structure(states[0])
+    layout.flatten_up_to(updates)  # Raises if the state is another model's.
+    columns = zip(gradients, *map(layout.flatten_up_to, states), strict=True)
+    results = [rule(*column) for column in columns]
+    trees = [tree, *[layout] * len(states)]
+    return [own.unflatten([result[i] for result in results]) for i, own in enumerate(trees)]
+
+
+def type_of(leaf: Any) -> DType:
+    dtype: DType = leaf.dtype if is_sparse(leaf) else jax.typeof(leaf).dtype
+    return dtype
+
+
+def wide_type(leaf: Any) -> DType:
+    """The type of a leaf's state and arithmetic."""
+    return sum_type(type_of(leaf))
+
+
+def check_state(state: Any, shape: tuple[int, ...], gradient: Any) -> jax.Array:
+    state = jnp.asarray(state)
+    if state.shape != shape or state.dtype not in (np.float32, np.float64):
+        raise ValueError(
+            f"The optimizer's state is {state.dtype}{list(state.shape)}, but a gradient of shape "
+            f"{gradient.shape} needs float32 or float64 of shape {shape}. Make it with this "
+            "optimizer's init, from the same parameters."
+        )
+    return state
+
+
+def require_params(params: Any, purpose: str) -> None:
+    if params is None:
+        raise ValueError(f"{purpose} needs the parameters. Call update(grads, state, params).")
+
+
+def check_param(param: Any, gradient: SparseRows) -> None:
+    if jnp.shape(param) != gradient.shape:
+        raise ValueError(f"A parameter has shape {jnp.shape(param)}, but its gradient is {gradient}.")
+
+
+def widened(leaf: Any) -> Any:
+    """An array in at least float32. A `SparseRows` is that inside already."""
+    if is_sparse(leaf):
+        return leaf
+    if not is_float(type_of(leaf)):
+        raise TypeError(
+            f"The optimizer needs float gradients, but got {type_of(leaf)}. Leave such leaves out "
+            "with optax.masked or optax.partition."
+        )
+    return jnp.asarray(leaf, wide_type(leaf))
+
+
+def narrowed(step: Any, gradient: Any) -> Any:
+    return step if is_sparse(step) else step.astype(type_of(gradient))
+
+
+def in_float32_or_wider(*parts: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Runs one part, or a chain of several, on widened gradients, and rounds the updates once."""
+    inner = parts[0] if len(parts) == 1 else optax.chain(*parts)
+
+    def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
+        steps, state = inner.update(map_leaves(widened, updates), state, params)
+        return map_leaves(narrowed, steps, updates), state
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def scale_by_rate(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    """`optax.scale_by_learning_rate`, with its state."""
+    is_scalar = isinstance(learning_rate, jax.Array | np.ndarray | Real)
+    if not (callable(learning_rate) or (is_scalar and np.ndim(learning_rate) == 0)):
+        raise TypeError(f"learning_rate must be a number or a schedule, but got {learning_rate!r}.")
+    rate = optax.scale_by_learning_rate(learning_rate)
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        ones = map_leaves(lambda leaf: jnp.ones((), wide_type(leaf)), updates)
+        factors, state = rate.update(ones, state)
+        return map_leaves(lambda leaf, factor: leaf * factor, updates, factors), state
+
+    return optax.GradientTransformation(rate.init, update)
+
+
+def add_decay(weight_decay: Any) -> optax.GradientTransformation:
+    """Adds `weight_decay` times each parameter, or times its touched rows."""
+    weight_decay = hyperparameter(weight_decay, "weight_decay")
+
+    def decayed(step: Any, param: Any) -> Any:
+        if is_sparse(step):
+            check_param(param, step)
+            return sparse_rows.with_decay(step, param, weight_decay)
+        return step + jnp.asarray(weight_decay, step.dtype) * jnp.asarray(param, step.dtype)
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        if isinstance(weight_decay, float) and weight_decay == 0:
+            return updates, state
+        require_params(params, "weight_decay")
+        return map_leaves(decayed, updates, params), state
+
+    return optax.GradientTransformation(lambda _: optax.EmptyState(), update)

@@ -1,0 +1,87 @@
+"""Stochastic rounding, which lets 16-bit parameters take steps below their resolution."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jax_embag._backends import rules
+from jax_embag._options import integer
+from jax_embag._promotion import is_integer
+from jax_embag._sparse.sparse_rows import with_seed
+from jax_embag.optim import _leaves
+
+
+class StochasticRoundingState(NamedTuple):
+    """`count` is the number of steps so far, as a uint32 scalar."""
+
+    count: jax.Array
+
+
+def _as_bits(seed: Any) -> jax.Array:
+    if isinstance(seed, jax.Array) and seed.shape == () and is_integer(seed.dtype):
+        return seed.astype(np.uint32)
+    is_key = isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
+    if (is_key and seed.shape == ()) or (getattr(seed, "shape", 0) == (2,) and seed.dtype == "u4"):
+        return jax.random.bits(seed, dtype=np.uint32)
+    number = integer(seed, "seed")
+    return jnp.asarray((number ^ number >> 32) % 2**32, np.uint32)
+
+
+def _rounded_step(step: Any, param: Any, seed: jax.Array) -> jax.Array:
+    """The float32 step that takes the parameter exactly to a rounded value."""
+    param = jnp.asarray(param)
+    shape = math.prod(param.shape[:1]), math.prod(param.shape[1:])
+    wide = jnp.broadcast_to(jnp.asarray(step, np.float32), param.shape)
+    rows = jnp.arange(shape[0], dtype=np.uint32)
+    new = rules.add_unbiased(param.reshape(shape), wide.reshape(shape), rows, seed)
+    difference = new.reshape(param.shape).astype(np.float32) - param.astype(np.float32)
+    return jnp.where(jnp.isfinite(param), difference, wide)
+
+
+def stochastic_rounding(seed: int | jax.Array) -> optax.GradientTransformation:
+    """Makes updates to bfloat16 and float16 parameters round without bias. It goes last in a chain.
+
+    Rounding to nearest drops any step below half a unit in the last place, which in bfloat16 is up
+    to 0.4% of the value. With this, a value moves to either neighbour of the exact sum, with the
+    probabilities that make that sum its mean. Wider parameters are left alone.
+
+    A 16-bit array's update comes out as float32, and needs `params`.
+
+    Args:
+        seed: an integer or a random key. The same seed gives the same training run.
+
+    Returns:
+        An `optax.GradientTransformation` whose state is a `StochasticRoundingState`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jax_embag as je
+        >>> table, tx = jnp.ones((1, 100_000), jnp.bfloat16), je.optim.stochastic_rounding(0)
+        >>> step = je.SparseRows.from_rows([0], jnp.full(table.shape, 0.001), table.shape)
+        >>> rounding, _ = tx.update(step, tx.init(table), table)
+        >>> [round(float((table + x).mean(dtype=jnp.float32)), 4) for x in (step, rounding)]
+        [1.0, 1.001]
+    """
+    bits = _as_bits(seed)
+
+    def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
+        steps, tree = jax.tree.flatten(updates, is_leaf=_leaves.is_sparse)
+        targets = steps if params is None else tree.flatten_up_to(params)
+        step_seed = rules.draw(rules.draw(bits, 0), state.count)
+        for i, (step, target) in enumerate(zip(list(steps), targets, strict=True)):
+            is_narrow = _leaves.type_of(target) in (jnp.bfloat16, jnp.float16)
+            # Without the parameters, a float32 update may yet be meant for a 16-bit table.
+            if _leaves.is_sparse(step) and (is_narrow or params is None):
+                steps[i] = with_seed(step, rules.draw(step_seed, i))
+            elif is_narrow:
+                _leaves.require_params(params, "stochastic_rounding")
+                steps[i] = _rounded_step(step, target, rules.draw(step_seed, i))
+        return tree.unflatten(steps), StochasticRoundingState(state.count + 1)
+
+    return optax.GradientTransformationExtraArgs(
+        lambda _: StochasticRoundingState(jnp.zeros((), np.uint32)), update
+    )

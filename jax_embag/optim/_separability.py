@@ -1,0 +1,101 @@
+"""What can be learnt of an optax transformation by trying it on tables of other heights."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jax_embag._arrays import is_traced
+from jax_embag._promotion import is_float
+from jax_embag.optim import _leaves
+
+_ACCUMULATORS = (optax.MultiStepsState, optax.ApplyEvery)
+# The trial tables: some rows with gradients, the same with idle rows after them, and their width.
+_BUSY, _TALLER, _WIDTH = 11, 13, 7
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise ValueError(
+        f"lazy needs a row-separable transformation, but this one {reason}. Give it dense "
+        "gradients instead, or keep it to the other parameters with optax.partition."
+    )
+
+
+def check(tx: optax.GradientTransformationExtraArgs, params: Any) -> None:
+    """Raises if `tx` can be seen to need whole tables. `params` holds shapes and types."""
+    state = jax.eval_shape(tx.init, params)
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _ACCUMULATORS))
+    if any(isinstance(node, _ACCUMULATORS) for node in nodes):
+        raise ValueError(
+            "lazy needs a row-separable transformation, but MultiSteps and apply_every would hold "
+            "a row's gradient back until the row came again. Add micro-batches' gradients with +."
+        )
+    try:
+        with jax.ensure_compile_time_eval():
+            (steps, state), (taller_steps, _) = (_trial(tx, params, n) for n in (_BUSY, _TALLER))
+    except Exception:  # It needs other arguments, or the true shapes, so there is no telling.
+        return
+    for shape in map(jnp.shape, jax.tree.leaves(state)):
+        if _BUSY in shape[1:] or (_WIDTH in shape and shape[0] != _BUSY):
+            _refuse("keeps state that the rows share, as adafactor does")
+    for a, b in zip(jax.tree.leaves(steps), jax.tree.leaves(taller_steps), strict=True):
+        if is_traced(a) or a.ndim == 0:
+            continue
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)[:_BUSY]
+        if not np.allclose(a, b, rtol=0, atol=1e-3 * np.abs(a).max(), equal_nan=True):
+            _refuse("lets untouched rows change the others' updates, as adafactor and lamb do")
+
+
+def _trial(tx: optax.GradientTransformationExtraArgs, params: Any, height: int) -> tuple[Any, Any]:
+    """Three steps' updates on small tables whose rows from `_BUSY` on have no gradient."""
+
+    def table(like: Any, seed: int, idle: float) -> Any:
+        shape = (height, *[_WIDTH] * (like.ndim - 1))[: like.ndim]
+        values = np.array(np.random.default_rng(seed).standard_normal(shape))
+        if like.ndim:
+            values[_BUSY:] *= idle
+        return values.astype(like.dtype)
+
+    @jax.jit
+    def run(params: Any, gradients: Sequence[Any]) -> tuple[Any, Any]:
+        state, steps = tx.init(params), []
+        for gradient in gradients:
+            step, state = tx.update(gradient, state, params)
+            steps.append(step)
+        return steps, state
+
+    if not all(is_float(leaf.dtype) for leaf in jax.tree.leaves(params)):
+        raise TypeError("The trial needs float parameters.")
+    gradients = [jax.tree.map(lambda p, s=seed: table(p, s, 0), params) for seed in (1, 2, 3)]
+    result: tuple[Any, Any] = run(jax.tree.map(lambda p: table(p, 0, 10), params), gradients)
+    return result
+
+
+def owners(tx: Any, tree: Any, gradients: Sequence[Any], states: Sequence[Any]) -> dict[int, int]:
+    """For each leaf of the state that has a row for each row of a sparse gradient, that gradient."""
+    sizes = [size for x in (*gradients, *states) for size in np.shape(x)]
+    start = 1 + max(sizes, default=0)
+    heights = {start + i: i for i, g in enumerate(gradients) if _leaves.is_sparse(g)}
+    if not heights:
+        return {}
+    probes = [
+        jax.ShapeDtypeStruct(
+            (start + i, *g.shape[1:]) if _leaves.is_sparse(g) else np.shape(g), _leaves.wide_type(g)
+        )
+        for i, g in enumerate(gradients)
+    ]
+    probed = jax.tree.leaves(jax.eval_shape(tx.init, tree.unflatten(probes)))
+    if len(probed) != len(states):
+        raise ValueError("The state is not this optimizer's. Make it with init, from the parameters.")
+    found = {}
+    for k, (probe, state) in enumerate(zip(probed, states, strict=True)):
+        if probe.shape == np.shape(state):
+            continue
+        owner = heights.get(probe.shape[0]) if probe.ndim else None
+        if owner is None or np.shape(state) != (gradients[owner].shape[0], *probe.shape[1:]):
+            _refuse(f"has a state of shape {np.shape(state)}, which is not a row for each row")
+        found[k] = owner
+    return found

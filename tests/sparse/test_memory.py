@@ -1,0 +1,168 @@
+"""What the compiled step costs: nothing in it grows with the table."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jax_embag as je
+from tests.sparse.support import make_step
+from tests.support import assert_equal, compiled, kernels_called, needs_kernels
+
+pytestmark = needs_kernels
+optim = je.optim
+BAGS, LENGTH, WIDTH = 64, 32, 128
+
+FACTORED = {
+    "sgd": optim.sgd(0.1),
+    "sgd with decay": optax.chain(optim.sgd(0.1, 0.01), optim.stochastic_rounding(0)),
+    "wngrad": optim.wngrad(0.1),
+    "clipped rowwise": optax.chain(optim.clip_by_global_norm(1.0), optim.rowwise_adagrad(0.1)),
+}
+OPTIMIZERS = FACTORED | {
+    "adagrad": optim.adagrad(0.1),
+    "adam with decay": optim.adam(0.1, weight_decay=0.01),
+    "lazy": optim.lazy(optax.adamw(0.1)),
+}
+
+
+def weighted(p, ids):
+    pooled = je.embedding_bag(p["table"], ids, per_sample_weights=p["weights"], mode="sum")
+    return jnp.sin(pooled).sum()
+
+
+def in_scan(model):
+    def loss(p, ids):
+        return jax.lax.scan(lambda c, i: (c + model(p, i), None), 0.0, jnp.stack([ids, ids]))[0]
+
+    return loss
+
+
+def branching(p, ids):
+    return jax.lax.cond(ids[0, 0] > 0, weighted, lambda p, i: 2 * weighted(p, i + 1), p, ids)
+
+
+MODELS = {
+    "max": lambda p, i: je.embedding_bag(p["table"], i, mode="max", max_norm=1.0).sum(),
+    "indexing": lambda p, i: (p["table"][i] * p["weights"][..., None]).sum(),
+    "a constant cotangent": lambda p, i: je.embedding_bag(p["table"], i).sum(),
+    "multi_embedding": lambda p, i: jnp.sin(je.multi_embedding([p["table"]] * 2, i[:, :2])).sum(),
+    "three axes": lambda p, i: jnp.sin(p["cube"][i]).sum() + weighted(p, i),
+    "remat": jax.checkpoint(weighted),
+    "scan": in_scan(weighted),
+    "cond": branching,
+    "remat in scan": in_scan(jax.checkpoint(weighted)),
+    "cond in scan": in_scan(branching),
+}
+
+
+def arguments(tx, height, dtype):
+    params = {
+        "table": jax.ShapeDtypeStruct((height, WIDTH), dtype),
+        "cube": jax.ShapeDtypeStruct((height, 2, 3), dtype),
+        "weights": jax.ShapeDtypeStruct((BAGS, LENGTH), "float32"),
+    }
+    return params, jax.eval_shape(tx.init, params), jax.ShapeDtypeStruct((BAGS, LENGTH), "int32")
+
+
+def checked_program(step, tx, dtype="float32", cube=False):
+    """Compiles it for two heights, which must change nothing but the parameters' sizes."""
+    programs = []
+    for height in (100_003, 1_000_003):
+        params, state, ids = arguments(tx, height, dtype)
+        if not cube:
+            del params["cube"]
+            state = jax.eval_shape(tx.init, params)
+        programs.append(compiled(step, params, state, ids, donate_argnums=(0, 1)))
+    small, large = (program.memory_analysis() for program in programs)
+    assert large.temp_size_in_bytes == small.temp_size_in_bytes
+    assert large.output_size_in_bytes - large.alias_size_in_bytes < 1000
+    assert not re.search(r"\[1000003\b[^\n=]* (copy|fusion)\(", programs[1].as_text())
+    return programs[1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_every_optimizer_works_in_place(name, dtype):
+    program = checked_program(make_step(weighted, OPTIMIZERS[name]), OPTIMIZERS[name], dtype)
+    if name in FACTORED:
+        shapes = re.findall(r"\w\[([\d,]+)\]", program.as_text())
+        sizes = {math.prod(map(int, shape.split(","))) for shape in shapes if "1000003" not in shape}
+        assert max(sizes) < BAGS * LENGTH * WIDTH // 4
+        assert program.memory_analysis().temp_size_in_bytes < 100 * BAGS * LENGTH
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_kind_of_model_works_in_place(name):
+    tx = FACTORED["clipped rowwise"]
+    checked_program(make_step(MODELS[name], tx), tx, cube=name == "three axes")
+
+
+def test_the_step_sorts_once_and_takes_norms_once():
+    tx = FACTORED["clipped rowwise"]
+    assert kernels_called(make_step(weighted, tx), *arguments(tx, 1000, "float32")) == [
+        "accumulate",
+        "add_runs",
+        "after",
+        "pool",
+        "row_dot",
+        "run_norms",
+        "sort",
+    ]
+
+
+def test_gradient_and_update_may_be_separate_programs():
+    tx = FACTORED["clipped rowwise"]
+
+    def apply(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    params, _, ids = arguments(tx, 1_000_003, "float32")
+    del params["cube"]
+    first = compiled(je.sparse_grad(weighted), params, ids)
+    grads = jax.eval_shape(je.sparse_grad(weighted), params, ids)
+    second = compiled(apply, params, jax.eval_shape(tx.init, params), grads, donate_argnums=(0, 1))
+    assert first.memory_analysis().output_size_in_bytes < 100 * BAGS * LENGTH
+    assert all(x.memory_analysis().temp_size_in_bytes < 100 * BAGS * LENGTH for x in (first, second))
+
+
+def skipping(tx):
+    def step(params, state, ids):
+        loss, grads = je.sparse_value_and_grad(weighted)(params, ids)
+
+        def apply(params, state):
+            updates, state = tx.update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        return jax.lax.cond(jnp.isfinite(loss), apply, lambda *old: old, params, state)
+
+    return step
+
+
+@pytest.mark.parametrize("name", ["sgd with decay", "clipped rowwise", "adam with decay", "lazy"])
+def test_a_step_with_a_nan_loss_can_be_skipped(name, rng):
+    tx = OPTIMIZERS[name]
+    checked_program(skipping(tx), tx, "bfloat16")
+
+    params = {"table": rng.standard_normal((9, 4), np.float32), "weights": np.ones((2, 2), "f4")}
+    step = jax.jit(skipping(tx))
+    moved = step(params, tx.init(params), np.array([[1, 2], [3, 4]]))
+    assert (moved[0]["table"] != params["table"]).any(axis=1).sum() == 4
+    jax.tree.map(assert_equal, step(*moved, np.array([[1, 2], [3, 9]])), moved)
+
+
+def test_many_steps_in_one_scan():
+    tx = FACTORED["clipped rowwise"]
+
+    def steps(params, state, ids):
+        def body(carry, ids):
+            return make_step(weighted, tx)(*carry, ids), None
+
+        return jax.lax.scan(body, (params, state), jnp.stack([ids] * 3))[0]
+
+    checked_program(steps, tx)
