@@ -55,6 +55,11 @@ def result_aval(operand: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> A
     return operand.update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
 
 
+def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, for the type checker, which cannot see a tree definition's methods."""
+    return jax.tree.flatten(tree, is_leaf)
+
+
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and its constants. Later releases have one class for open and closed ones."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
@@ -79,7 +84,10 @@ def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
 def context_of(eqn: JaxprEqn) -> Iterator[None]:
     """What is bound here gets the equation's source line, names and settings."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
         yield
 
 
@@ -93,4 +101,4 @@ def without_dead_code(function: Callable[..., Any], *arrays: jax.Array) -> Any:
     traced, types = jax.make_jaxpr(function, return_shape=True)(*arrays)
     jaxpr, consts = open_jaxpr(traced)
     pruned, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    return jax.tree.structure(types).unflatten(jax.core.eval_jaxpr(pruned, consts, *arrays))
+    return flatten(types)[1].unflatten(jax.core.eval_jaxpr(pruned, consts, *arrays))

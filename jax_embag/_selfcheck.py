@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_embag import optim
 from jax_embag._backends import selection
 from jax_embag._ops.embedding import embedding
 from jax_embag._ops.embedding_bag import embedding_bag
 from jax_embag._ops.multi_embedding import multi_embedding
 from jax_embag._ops.renorm import renorm_rows
 from jax_embag._promotion import FLOAT_TYPES, sum_type
+from jax_embag._sparse.grad import sparse_grad
 from jax_embag._types import DType
 
 # The width leaves a partial vector on every instruction set, and one bag is long enough to be
@@ -44,6 +46,15 @@ CHECKS: dict[str, Callable[[jax.Array, jax.Array, jax.Array], jax.Array]] = {
 }
 
 
+# Each takes a step from the row-sparse gradient of one of those checks.
+STEPS = {
+    "sgd": ("max", optim.sgd(0.5, weight_decay=0.1)),
+    "rowwise_adagrad": ("weighted sum", optim.rowwise_adagrad(0.5, 1.0)),
+    "adagrad": ("weighted sum", optim.adagrad(0.5, 1.0)),
+    "adam": ("weighted sum", optim.adam(0.5, eps=1.0, weight_decay=0.1)),
+}
+
+
 def _agrees(got: jax.Array, want: jax.Array) -> bool:
     """Allows for one rounding to the result's type, and for sums in another order."""
     rounding, noise = (float(jnp.finfo(t).eps) for t in (want.dtype, sum_type(want.dtype)))
@@ -52,14 +63,29 @@ def _agrees(got: jax.Array, want: jax.Array) -> bool:
     return got.dtype == want.dtype and np.allclose(got64, want64, rtol=rounding, atol=atol)
 
 
-def _run(check: Callable[..., jax.Array], operands: Any) -> list[jax.Array]:
-    def with_gradients(table: jax.Array, weights: jax.Array, ids: jax.Array) -> list[jax.Array]:
-        result, pull_back = jax.vjp(lambda *trained: check(*trained, ids), table, weights)
-        cotangent = np.random.default_rng(1).standard_normal(result.shape).astype(result.dtype)
-        return [result, *pull_back(cotangent)]
+def _cotangent(result: jax.Array) -> Any:
+    return np.random.default_rng(1).standard_normal(result.shape).astype(result.dtype)
 
-    results: list[jax.Array] = jax.jit(with_gradients)(*operands)
-    return results
+
+def _with_gradients(name: str, table: jax.Array, weights: jax.Array, ids: jax.Array) -> Any:
+    result, pull_back = jax.vjp(lambda *trained: CHECKS[name](*trained, ids), table, weights)
+    return result, pull_back(_cotangent(result))
+
+
+def _step(name: str, table: jax.Array, weights: jax.Array, ids: jax.Array) -> Any:
+    check, tx = STEPS[name]
+
+    def loss(table: jax.Array) -> jax.Array:
+        result = CHECKS[check](table, weights, ids)
+        return jnp.vdot(result, _cotangent(result))
+
+    update, _ = tx.update(sparse_grad(loss)(table), tx.init(table), table)
+    return table + update, update.rows()[1]
+
+
+def _run(name: str, operands: Any) -> list[jax.Array]:
+    function = functools.partial(_step if name in STEPS else _with_gradients, name)
+    return jax.tree.leaves(jax.jit(function)(*operands))
 
 
 def failures(device: Any, dtype: DType) -> Iterator[str]:
@@ -70,10 +96,10 @@ def failures(device: Any, dtype: DType) -> Iterator[str]:
     ids = rng.integers(_ROWS, size=_IDS, dtype=np.int32)
     with jax.enable_x64(dtype == np.float64):
         operands = jax.device_put((table, weights, ids), device)
-        for name, check in CHECKS.items():
-            got = _run(check, operands)
+        for name in (*CHECKS, *STEPS):
+            got = _run(name, operands)
             with selection.pure_jax():
-                want = _run(check, operands)
+                want = _run(name, operands)
             if not all(map(_agrees, got, want)):
                 yield name
 
@@ -89,7 +115,11 @@ def main() -> int:
             continue
         for dtype in FLOAT_TYPES:
             failed = list(failures(device, dtype))
-            verdict = f"MISMATCH in {', '.join(failed)}" if failed else f"{len(CHECKS)} checks ok"
+            verdict = (
+                f"MISMATCH in {', '.join(failed)}"
+                if failed
+                else f"{len(CHECKS) + len(STEPS)} checks ok"
+            )
             print(f"{device} {dtype}: {verdict}", flush=True)
             status |= bool(failed)
     return status

@@ -36,6 +36,8 @@ def assert_close(got, want, additions=64):
     """Allows one rounding to `got`'s type, and half a unit for each addition in a sum's chain."""
     want = np.asarray(want, np.float64)
     assert got.shape == want.shape
+    if jnp.issubdtype(got.dtype, jnp.integer):
+        return assert_equal(got, want)
     sums = "float64" if got.dtype == np.float64 else "float32"
     scale = np.abs(want[np.isfinite(want)]).max(initial=1)
     atol = additions / 2 * float(jnp.finfo(sums).eps) * scale

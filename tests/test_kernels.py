@@ -143,6 +143,7 @@ DIGEST = """
 import hashlib, jax, numpy as np, jax_embag as je
 rng = np.random.default_rng(0)
 digest = hashlib.sha256()
+optimizers = je.optim.rowwise_adagrad(0.1), je.optim.adam(0.1)
 offsets = np.concatenate([np.arange(0, 20_000, 10), [60_000]])
 for rows, width, mode in [(50_000, 100, "mean"), (50_000, 100, "max"), (20, 24, "sqrtn")]:
     table = rng.standard_normal((rows, width), np.float32)
@@ -154,7 +155,9 @@ for rows, width, mode in [(50_000, 100, "mean"), (50_000, 100, "max"), (20, 24, 
         return pooled, je.multi_embedding([table, table[:, :7]], ids.reshape(-1, 2))
     for _ in range(2):
         out, pull_back = jax.vjp(loss, table, weights)
-        for x in jax.tree.leaves((out, pull_back(out))):
+        sparse = je.sparse_grad(lambda t: (loss(t, weights)[0] ** 2).sum())(table)
+        steps = [table + tx.update(sparse, tx.init(table))[0] for tx in optimizers]
+        for x in jax.tree.leaves((out, pull_back(out), steps)):
             digest.update(np.asarray(x).tobytes())
 print(digest.hexdigest())
 """

@@ -127,7 +127,9 @@ def id_counts(matrix: BagMatrix) -> jax.Array:
 
 
 def bag_sizes(matrix: BagMatrix) -> jax.Array:
-    return _call("bag_sizes", matrix, [height(matrix.num_rows)], [_Result((matrix.num_bags,), np.int32)])[0]
+    return _call(
+        "bag_sizes", matrix, [height(matrix.num_rows)], [_Result((matrix.num_bags,), np.int32)]
+    )[0]
 
 
 def id_bags(offsets: jax.Array, *, num_ids: int) -> jax.Array:

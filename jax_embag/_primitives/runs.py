@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jax_embag import _compat
 from jax_embag._backends import native, native_runs, pure, pure_runs, selection
 from jax_embag._backends.factors import Entries, Runs
 from jax_embag._primitives.shortcut import Arrays, Shortcut
@@ -17,7 +19,9 @@ def _routine(
 ) -> Callable[..., Arrays]:
     """A `Shortcut` whose three functions take pytrees."""
 
-    def call_with_trees(function: Any, *leaves: Any, tree: Any, native: Any = None, **p: Any) -> Any:
+    def call_with_trees(
+        function: Any, *leaves: Any, tree: Any, native: Any = None, **p: Any
+    ) -> Any:
         return function(*tree.unflatten(leaves), **p)
 
     def flat(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,7 +34,7 @@ def _routine(
     )
 
     def call(*operands: Any, **params: Any) -> Arrays:
-        leaves, tree = jax.tree.flatten(operands)
+        leaves, tree = _compat.flatten(operands)
         return shortcut(*leaves, tree=tree, native=selection.use_native(), **params)
 
     return call
@@ -86,11 +90,19 @@ def sort(entries: Entries, num_rows: int) -> Runs:
     """Groups the entries by row, keeping their order."""
     carried = (entries.sources, entries.weights, entries.tags)
     capacity = jax.core.min_dim(entries.keys.size, num_rows)
-    count, rows, offsets, *rest = _sort(entries.keys, *carried, num_rows=num_rows, capacity=capacity)
-    sources, weights, tags = jax.tree.structure(carried).unflatten(rest)
-    shared = {"values": entries.values, "gate": entries.gate, "scales": entries.scales}
+    count, rows, offsets, *rest = _sort(
+        entries.keys, *carried, num_rows=num_rows, capacity=capacity
+    )
+    sources, weights, tags = _compat.flatten(carried)[1].unflatten(rest)
+    shared: Any = {"values": entries.values, "gate": entries.gate, "scales": entries.scales}
     return Runs(
-        count=count, rows=rows, offsets=offsets, sources=sources, weights=weights, tags=tags, **shared
+        count=count,
+        rows=rows,
+        offsets=offsets,
+        sources=sources,
+        weights=weights,
+        tags=tags,
+        **shared,
     )
 
 
@@ -100,7 +112,7 @@ def row_norms(runs: Runs) -> jax.Array:
     (norms,) = _run_norms(runs.replace(scales=None))
     if runs.scales is None:
         return norms
-    return jax.numpy.where(runs.in_use(), norms * abs(runs.scales), 0)
+    return jnp.where(runs.in_use(), norms * abs(runs.scales), 0)
 
 
 def row_sums(runs: Runs) -> jax.Array:

@@ -15,9 +15,11 @@ from jax_embag import _compat
 from jax_embag._promotion import FLOAT_TYPES
 from jax_embag._sparse import lookups
 
-_ADDITIONS = ("add", "add_any")
-# These keep each row's elements together and in order, if the height and size stay.
-_RELABELLINGS = ("broadcast_in_dim", "convert_element_type", "copy", "pvary", "reshape", "squeeze")
+# Each is the sum of its operands, row for row and in order, if the height and size stay the same.
+_PASSING = (
+    *("add", "add_any", "convert_element_type", "copy", "pvary"),
+    *("broadcast_in_dim", "reshape", "squeeze"),
+)
 
 
 @dataclasses.dataclass
@@ -50,7 +52,9 @@ class Program:
         self.jaxpr, self.consts = _compat.open_jaxpr(jaxpr)
         self._inputs = {var: i for i, var in enumerate(self.jaxpr.invars)}
         self._makers = {
-            var: (i, k) for i, eqn in enumerate(self.jaxpr.eqns) for k, var in enumerate(eqn.outvars)
+            var: (i, k)
+            for i, eqn in enumerate(self.jaxpr.eqns)
+            for k, var in enumerate(eqn.outvars)
         }
         self.inner = functools.cache(self._inner)
         self.result = functools.cache(lambda k: self._makeup(self.jaxpr.outvars[k]))
@@ -86,8 +90,12 @@ class Program:
         name, result = eqn.primitive.name, eqn.outvars[place[1]].aval
         if name == "broadcast_in_dim" and lookups.is_zero(eqn.invars[0]):
             return []
-        passes = name in _ADDITIONS or (name in _RELABELLINGS and not eqn.params.get("dimensions"))
-        if (passes or name == "squeeze") and all(_same_rows(x.aval, result) for x in eqn.invars):
+        transposes = name == "reshape" and eqn.params["dimensions"] is not None
+        if (
+            name in _PASSING
+            and not transposes
+            and all(_same_rows(x.aval, result) for x in eqn.invars)
+        ):
             return list(eqn.invars)
 
         lookup = lookups.recognise(eqn)

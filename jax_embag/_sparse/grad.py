@@ -145,7 +145,7 @@ def differentiate(function: Callable[..., Any], arguments: dict[str, Any]) -> tu
     value, pull_back, aux = jax.vjp(function, *arguments.values(), has_aux=True)
     seed = jnp.ones_like(value)
     backward, types = jax.make_jaxpr(pull_back, return_shape=True)(seed)
-    program, (leaves, tree) = Program(backward), jax.tree.flatten(types)
+    program, (leaves, tree) = Program(backward), _compat.flatten(types)
     sparse = _choose(program, leaves, names)
 
     def gradients(seed: jax.Array) -> list[Any]:
@@ -164,10 +164,10 @@ def _choose(program: Program, leaves: list[Any], names: list[str]) -> list[int]:
     ranks = warning.least_ranks(program.jaxpr, [math.inf])
     sparse = []
     for k, leaf in enumerate(leaves):
-        if leaf.ndim < ranks[k] and not program.result(k).looked_up or leaf.dtype not in FLOAT_TYPES:
-            continue
         makeup = program.result(k)
-        if makeup.looked_up and not makeup.obstacles and not makeup.inputs:
+        if leaf.dtype not in FLOAT_TYPES or not (makeup.looked_up or leaf.ndim >= ranks[k]):
+            continue
+        if makeup.looked_up and not makeup.obstacles:
             sparse.append(k)
         else:
             warnings.warn(warning.explain(names[k], makeup), stacklevel=4)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 
 from jax_embag._backends.factors import Entries
 from jax_embag._ops import fields
@@ -40,12 +40,12 @@ def is_zero(atom: Any) -> bool:
     return isinstance(atom, Literal) and np.ndim(atom.val) == 0 and bool(atom.val == 0)
 
 
-def recognise(eqn: JaxprEqn) -> Lookup | None:
+def recognise(eqn: Any) -> Lookup | None:
     rule = _RULES.get(eqn.primitive)
     return None if rule is None or eqn.outvars[0].aval.ndim == 0 else rule(eqn)
 
 
-def indexes_rows(eqn: JaxprEqn) -> bool:
+def indexes_rows(eqn: Any) -> bool:
     """Whether it undoes a lookup by ids, even of parts of rows or of a batch of tables."""
     if eqn.primitive is jax.lax.scatter_add_p:
         numbers = eqn.params["dimension_numbers"]
@@ -57,18 +57,18 @@ def indexes_rows(eqn: JaxprEqn) -> bool:
     return lookup is not None and not lookup.fixed
 
 
-def _ours(make: Callable[..., Entries], eqn: JaxprEqn) -> Lookup:
+def _ours(make: Callable[..., Entries], eqn: Any) -> Lookup:
     return Lookup(lambda *operands: [make(*eqn.params["tree"].unflatten(operands))])
 
 
-def _fields(eqn: JaxprEqn) -> Lookup:
+def _fields(eqn: Any) -> Lookup:
     def read(*operands: jax.Array) -> list[Entries]:
         return [entries.of_sums(*field, None) for field in fields.each(*operands, **eqn.params)]
 
     return Lookup(read)
 
 
-def _scatter(eqn: JaxprEqn) -> Lookup | None:
+def _scatter(eqn: Any) -> Lookup | None:
     """`table[ids]` and `jnp.take`, also when `vmap` made them from a dynamic slice."""
     numbers, (base, _, updates) = eqn.params["dimension_numbers"], eqn.invars
     shape, indexed = base.aval.shape, numbers.scatter_dims_to_operand_dims
@@ -101,7 +101,7 @@ def _one_row(start: Any, row: jax.Array, shape: tuple[int, ...]) -> list[Entries
     return [entries.of_rows(jnp.reshape(start, 1), jnp.ones(1, bool), row, shape)]
 
 
-def _dynamic_slice(eqn: JaxprEqn) -> Lookup | None:
+def _dynamic_slice(eqn: Any) -> Lookup | None:
     """`table[id]`."""
     base, update, start, *_ = eqn.invars
     shape = base.aval.shape
@@ -115,7 +115,7 @@ def _dynamic_slice(eqn: JaxprEqn) -> Lookup | None:
     return Lookup(read, base, needs_zero_base=True, fixed=isinstance(start, Literal))
 
 
-def _static_slice(eqn: JaxprEqn) -> Lookup | None:
+def _static_slice(eqn: Any) -> Lookup | None:
     """`table[0]`."""
     (operand, padding), shape = eqn.invars, eqn.outvars[0].aval.shape
     (before, after, _), *others = eqn.params["padding_config"]
@@ -125,7 +125,7 @@ def _static_slice(eqn: JaxprEqn) -> Lookup | None:
     return Lookup(lambda row, _: _one_row(np.uint32(before), row, shape), fixed=True)
 
 
-_RULES: dict[Any, Callable[[JaxprEqn], Lookup | None]] = {
+_RULES: dict[Any, Callable[[Any], Lookup | None]] = {
     sums.pool_transpose.primitive: functools.partial(_ours, entries.of_sums),
     maxima.pick_transpose.primitive: functools.partial(_ours, entries.of_maxima),
     fields.take_transpose.primitive: _fields,

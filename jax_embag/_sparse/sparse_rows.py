@@ -1,5 +1,6 @@
 """`SparseRows`, and what the optimizers may do with its inside."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,7 +17,7 @@ from jax_embag._options import integer
 from jax_embag._primitives import runs as kernels
 from jax_embag._promotion import canonical, common_type, is_float, is_integer, sum_type
 from jax_embag._sparse import entries, touched
-from jax_embag._sparse.tripwire import tripwire
+from jax_embag._sparse.tripwire import check_untouched, tripwire
 from jax_embag._types import ArrayInput, DType
 
 Form = Entries | Runs
@@ -86,7 +87,9 @@ class SparseRows:
         if (known := _values.known(ids)) is not None:
             _values.check_in_table_or_at_end(known, shape[0])
         narrow = kernel_ids(jnp.asarray(ids), shape[0])
-        form = entries.of_rows(narrow, (narrow >= 0) & (narrow < shape[0]), jnp.asarray(rows), shape)
+        form = entries.of_rows(
+            narrow, (narrow >= 0) & (narrow < shape[0]), jnp.asarray(rows), shape
+        )
         return make(form, shape, canonical(rows.dtype))
 
     @property
@@ -128,7 +131,7 @@ class SparseRows:
                 f"is {axis}. For other sums, use rows() or todense()."
             )
         if self._tripwire.ndim > 1:
-            return jax.vmap(lambda a: a.sum(0), in_axes=1)(self)
+            return jax.vmap(functools.partial(SparseRows.sum, axis=0), in_axes=1)(self)
         seed = None if self._seed is None else self._seed.sum(dtype=np.uint32)
         form = entries.unstack(jax.vmap(_entries_of)(self))
         return make(form, self._shape, self._dtype, seed)
@@ -147,7 +150,6 @@ class SparseRows:
             return jax.vmap(SparseRows.__add__)(self, other)
         if not isinstance(other, SparseRows):
             return self._added_to(other)
-        require_single(other)
         form = entries.join([_entries_of(self), _entries_of(other)])
         seed = other._seed if self._seed is None else self._seed
         return make(form, self._shape, common_type([self._dtype, other._dtype]), seed)
@@ -206,7 +208,7 @@ class SparseRows:
 
     def _as_scalar(self, value: Any) -> jax.Array:
         dtype = getattr(value, "dtype", None)
-        real = dtype is not None and (is_float(dtype) or is_integer(dtype) or dtype == bool)
+        real = dtype is not None and (is_float(dtype) or is_integer(dtype) or dtype == np.bool_)
         if not (isinstance(value, int | float) or (real and value.shape == ())):
             got = describe(value) if real else type(value).__name__
             raise TypeError(
@@ -219,7 +221,9 @@ class SparseRows:
         result = _changed(self, _form=self._form.replace(scales=change(self._form.scales)))
         if self._decayed is not None:
             runs, rate, table = self._decayed
-            result._decayed = _Decayed(runs.replace(scales=change(runs.scales)), change(rate), table)
+            result._decayed = _Decayed(
+                runs.replace(scales=change(runs.scales)), change(rate), table
+            )
         return result
 
 
@@ -231,6 +235,7 @@ def _changed(rows: SparseRows, **fields: Any) -> SparseRows:
 
 
 def _entries_of(rows: SparseRows) -> Entries:
+    require_single(rows)
     return rows._form if isinstance(rows._form, Entries) else entries.of_runs(rows._form)
 
 
@@ -243,6 +248,7 @@ def make(
 
 
 def require_single(rows: SparseRows) -> None:
+    check_untouched(rows._tripwire)
     if rows._tripwire.ndim:
         raise ValueError(
             f"{rows} is a stack of gradients from vmap or scan. Add them up with sum(0), or use "

@@ -8,8 +8,12 @@ arithmetic. JAX's error quotes the key's type, so the type's name carries the ad
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
+
+from jax_embag import _values
+from jax_embag._arrays import is_traced
 
 _ADVICE = (
     "SparseRows is no array: use the optimizers of jax_embag.optim, wrap optax's in "
@@ -33,5 +37,12 @@ _KIND = define_prng_impl(
 
 
 def tripwire() -> jax.Array:
-    key: jax.Array = jax.random.wrap_key_data(np.zeros(1, np.uint32), impl=_KIND)
+    key: jax.Array = jax.random.wrap_key_data(jnp.zeros(1, np.uint32), impl=_KIND)
     return key
+
+
+def check_untouched(key: jax.Array) -> None:
+    """`ones_like` and `full_like` do accept a key, and fill it. That shows only outside `jit`."""
+    data = None if is_traced(key) else _values.known(jax.random.key_data(key))
+    if data is not None and data.any():
+        raise TypeError(f"The leaves of a SparseRows were filled with a constant. {_ADVICE}.")

@@ -12,4 +12,10 @@ from jax_embag.nnx._modules import (  # noqa: E402
     MultiEmbedding,
 )
 
-__all__ = ["Embedding", "EmbeddingBag", "EmbeddingBagCollection", "MultiEmbedding", "sparse_value_and_grad"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "MultiEmbedding",
+    "sparse_value_and_grad",
+]

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jax_embag import _compat
 from jax_embag._options import flag, integer
 from jax_embag._sparse import grad
 
@@ -71,7 +72,7 @@ class _Call:
 
     def __init__(self, args: Sequence[Any], kwargs: Any, filters: dict[int, Any]) -> None:
         self._filters = filters
-        self._flat = [jax.tree.flatten(x, is_leaf=_is_node) for x in (*args, kwargs)]
+        self._flat = [_compat.flatten(x, is_leaf=_is_node) for x in (*args, kwargs)]
         # A variable that several arguments share is listed under the first, so the differentiated
         # ones lead.
         order = [*filters, *(i for i in range(len(self._flat)) if i not in filters)]
@@ -79,7 +80,8 @@ class _Call:
             (i, j) for i in order for j, leaf in enumerate(self._flat[i][0]) if _is_node(leaf)
         ]
         self.nodes = [self._flat[i][0][j] for i, j in self._places]
-        self._graph, self._chosen, self._rest = nnx.split(self.nodes, self._is_chosen, ...)
+        parts: Any = nnx.split(self.nodes, self._is_chosen, ...)
+        self._graph, self._chosen, self._rest = parts
 
     def _is_chosen(self, path: Any, variable: Any) -> bool:
         position = self._places[path[0]][0]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jax_embag import _compat
 from jax_embag._backends.factors import Runs
 from jax_embag._primitives.runs import row_sums
 from jax_embag._promotion import is_float
@@ -26,8 +27,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
             gradient, as clipping does. It gets parameters and gradients in at least float32.
 
     Returns:
-        A transformation with the state of `tx`. Its `init` raises a `ValueError` if it can tell that
-        `tx` needs whole tables, as `optax.MultiSteps`, `adafactor` and `lamb` do.
+        A transformation with the state of `tx`. Its `init` raises a `ValueError` if it can tell
+        that `tx` needs whole tables, as `optax.MultiSteps`, `adafactor` and `lamb` do.
 
     Example:
         >>> import jax.numpy as jnp
@@ -51,7 +52,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
         return inner.init(_widened(params))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        gradients, tree = jax.tree.flatten(updates, is_leaf=_leaves.is_sparse)
+        gradients, tree = _compat.flatten(updates, is_leaf=_leaves.is_sparse)
         runs = {i: runs_of(g) for i, g in enumerate(gradients) if _leaves.is_sparse(g)}
         short = [
             _as_rows(row_sums(runs[i]), g) if i in runs else _leaves.widened(g)
@@ -62,7 +63,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
             pairs = enumerate(zip(gradients, tree.flatten_up_to(params), strict=True))
             short_params = tree.unflatten([_shortened(p, g, runs.get(i)) for i, (g, p) in pairs])
 
-        states, layout = jax.tree.flatten(state)
+        states, layout = _compat.flatten(state)
         owners = _separability.owners(inner, tree, gradients, states)
         short_states = list(states)
         if owners:
@@ -77,7 +78,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
         steps, state = inner.update(
             tree.unflatten(short), layout.unflatten(short_states), short_params, **extra
         )
-        new_states, layout = jax.tree.flatten(state)
+        new_states, layout = _compat.flatten(state)
         for k, i in owners.items():
             new_states[k] = touched.put(runs[i], states[k], new_states[k])
         results = [

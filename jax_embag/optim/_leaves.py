@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jax_embag import _compat
 from jax_embag._options import hyperparameter
 from jax_embag._promotion import is_float, sum_type
 from jax_embag._sparse import sparse_rows
@@ -39,8 +40,8 @@ def in_order(tree: Any) -> Any:
 
 def map_rule(rule: Callable[..., Any], updates: Any, *states: Any) -> list[Any]:
     """Maps `rule(gradient, *states) -> (step, *states)`. The states may lack Flax's boxes."""
-    gradients, tree = jax.tree.flatten(updates, is_leaf=is_sparse)
-    layout = jax.tree.structure(states[0])
+    gradients, tree = _compat.flatten(updates, is_leaf=is_sparse)
+    layout = _compat.flatten(states[0])[1]
     layout.flatten_up_to(updates)  # Raises if the state is another model's.
     columns = zip(gradients, *map(layout.flatten_up_to, states), strict=True)
     results = [rule(*column) for column in columns]
@@ -58,8 +59,8 @@ def wide_type(leaf: Any) -> DType:
     return sum_type(type_of(leaf))
 
 
-def check_state(state: Any, shape: tuple[int, ...], gradient: Any) -> jax.Array:
-    state = jnp.asarray(state)
+def check_state(stored: Any, shape: tuple[int, ...], gradient: Any) -> jax.Array:
+    state = jnp.asarray(stored)
     if state.shape != shape or state.dtype not in (np.float32, np.float64):
         raise ValueError(
             f"The optimizer's state is {state.dtype}{list(state.shape)}, but a gradient of shape "
@@ -76,7 +77,9 @@ def require_params(params: Any, purpose: str) -> None:
 
 def check_param(param: Any, gradient: SparseRows) -> None:
     if jnp.shape(param) != gradient.shape:
-        raise ValueError(f"A parameter has shape {jnp.shape(param)}, but its gradient is {gradient}.")
+        raise ValueError(
+            f"A parameter has shape {jnp.shape(param)}, but its gradient is {gradient}."
+        )
 
 
 def widened(leaf: Any) -> Any:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jax_embag import _compat
 from jax_embag._backends import rules
 from jax_embag._options import integer
 from jax_embag._promotion import is_integer
@@ -16,9 +17,9 @@ from jax_embag.optim import _leaves
 
 
 class StochasticRoundingState(NamedTuple):
-    """`count` is the number of steps so far, as a uint32 scalar."""
+    """`step` is the number of steps so far, as a uint32 scalar."""
 
-    count: jax.Array
+    step: jax.Array
 
 
 def _as_bits(seed: Any) -> jax.Array:
@@ -69,9 +70,9 @@ def stochastic_rounding(seed: int | jax.Array) -> optax.GradientTransformation:
     bits = _as_bits(seed)
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
-        steps, tree = jax.tree.flatten(updates, is_leaf=_leaves.is_sparse)
+        steps, tree = _compat.flatten(updates, is_leaf=_leaves.is_sparse)
         targets = steps if params is None else tree.flatten_up_to(params)
-        step_seed = rules.draw(rules.draw(bits, 0), state.count)
+        step_seed = rules.draw(rules.draw(bits, 0), state.step)
         for i, (step, target) in enumerate(zip(list(steps), targets, strict=True)):
             is_narrow = _leaves.type_of(target) in (jnp.bfloat16, jnp.float16)
             # Without the parameters, a float32 update may yet be meant for a 16-bit table.
@@ -80,7 +81,7 @@ def stochastic_rounding(seed: int | jax.Array) -> optax.GradientTransformation:
             elif is_narrow:
                 _leaves.require_params(params, "stochastic_rounding")
                 steps[i] = _rounded_step(step, target, rules.draw(step_seed, i))
-        return tree.unflatten(steps), StochasticRoundingState(state.count + 1)
+        return tree.unflatten(steps), StochasticRoundingState(state.step + 1)
 
     return optax.GradientTransformationExtraArgs(
         lambda _: StochasticRoundingState(jnp.zeros((), np.uint32)), update

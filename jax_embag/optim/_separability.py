@@ -75,7 +75,7 @@ def _trial(tx: optax.GradientTransformationExtraArgs, params: Any, height: int) 
 
 
 def owners(tx: Any, tree: Any, gradients: Sequence[Any], states: Sequence[Any]) -> dict[int, int]:
-    """For each leaf of the state that has a row for each row of a sparse gradient, that gradient."""
+    """Maps each leaf of the state that is as high as a sparse gradient to that gradient."""
     sizes = [size for x in (*gradients, *states) for size in np.shape(x)]
     start = 1 + max(sizes, default=0)
     heights = {start + i: i for i, g in enumerate(gradients) if _leaves.is_sparse(g)}
@@ -89,7 +89,9 @@ def owners(tx: Any, tree: Any, gradients: Sequence[Any], states: Sequence[Any]) 
     ]
     probed = jax.tree.leaves(jax.eval_shape(tx.init, tree.unflatten(probes)))
     if len(probed) != len(states):
-        raise ValueError("The state is not this optimizer's. Make it with init, from the parameters.")
+        raise ValueError(
+            "The state is not this optimizer's. Make it with init, from the parameters."
+        )
     found = {}
     for k, (probe, state) in enumerate(zip(probed, states, strict=True)):
         if probe.shape == np.shape(state):

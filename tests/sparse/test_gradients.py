@@ -72,8 +72,14 @@ PATTERNS = {
     "take, filled": (lambda t, i: jnp.take(t, i + 4, axis=0, fill_value=0), [5, 6, 8]),
     "one id": (lambda t, i: t[i[1, 0]], [7]),
     "a fixed row beside ids": (lambda t, i: t[i] * t[0], [0, *ROWS]),
-    "three lookups": (lambda t, i: t[i] * bag(t, i + 1)[0] * t[i[0, 0] - 1], [0, 1, 2, 3, 4, 5, 7, 8]),
-    "computed ids": (lambda t, i: t[jnp.argsort(jnp.abs(t[i[0, 0]]) * 0 - jnp.arange(5.0))[:2]], [1, 3, 4]),
+    "three lookups": (
+        lambda t, i: t[i] * bag(t, i + 1)[0] * t[i[0, 0] - 1],
+        [0, 1, 2, 3, 4, 5, 7, 8],
+    ),
+    "computed ids": (
+        lambda t, i: t[jnp.argsort(jnp.abs(t[i[0, 0]]) * 0 - jnp.arange(5.0))[:2]],
+        [3, 4],
+    ),
     "converted": (lambda t, i: t.astype("float16")[i[1]], [2, 4, 7]),
     "reshaped rows": (lambda t, i: t.reshape(9, 1, 5)[i], ROWS),
     "custom_vjp": (doubled_gradient, ROWS),
@@ -91,7 +97,10 @@ PATTERNS = {
     ),
     "fori_loop": (lambda t, i: jax.lax.fori_loop(0, 2, lambda k, c: c + t[i[k]], t[i[0]]), ROWS),
     "cond": (lambda t, i: jax.lax.cond(i[0, 0] > 0, lambda: t[i[0]], lambda: t[i[1]]), [1, 4]),
-    "cond, not taken": (lambda t, i: jax.lax.cond(i[0, 0] > 1, lambda: total(t[i]), lambda: 0.0), []),
+    "cond, not taken": (
+        lambda t, i: jax.lax.cond(i[0, 0] > 1, lambda: total(t[i]), lambda: 0.0),
+        [],
+    ),
     "switch": (
         lambda t, i: jax.lax.switch(
             i[0, 0], [lambda: t[0], lambda: bag(t, i[1], mode="max"), lambda: bag(t, i[0])]

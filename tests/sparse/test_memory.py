@@ -57,6 +57,12 @@ MODELS = {
     "cond": branching,
     "remat in scan": in_scan(jax.checkpoint(weighted)),
     "cond in scan": in_scan(branching),
+    "cond in remat in scan": in_scan(jax.checkpoint(branching)),
+    "cond in scan, no weights": in_scan(
+        lambda p, i: jax.lax.cond(
+            i[0, 0] > 0, lambda: jnp.sin(je.embedding_bag(p["table"], i)).sum(), lambda: 0.0
+        )
+    ),
 }
 
 
@@ -91,13 +97,17 @@ def test_every_optimizer_works_in_place(name, dtype):
     program = checked_program(make_step(weighted, OPTIMIZERS[name]), OPTIMIZERS[name], dtype)
     if name in FACTORED:
         shapes = re.findall(r"\w\[([\d,]+)\]", program.as_text())
-        sizes = {math.prod(map(int, shape.split(","))) for shape in shapes if "1000003" not in shape}
+        sizes = {
+            math.prod(map(int, shape.split(","))) for shape in shapes if "1000003" not in shape
+        }
         assert max(sizes) < BAGS * LENGTH * WIDTH // 4
         assert program.memory_analysis().temp_size_in_bytes < 100 * BAGS * LENGTH
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_kind_of_model_works_in_place(name):
+    if name == "cond in scan" and jax.__version_info__ < (0, 11):
+        pytest.skip("this JAX saves the table in every iteration, for the weights' gradient")
     tx = FACTORED["clipped rowwise"]
     checked_program(make_step(MODELS[name], tx), tx, cube=name == "three axes")
 
@@ -128,7 +138,9 @@ def test_gradient_and_update_may_be_separate_programs():
     grads = jax.eval_shape(je.sparse_grad(weighted), params, ids)
     second = compiled(apply, params, jax.eval_shape(tx.init, params), grads, donate_argnums=(0, 1))
     assert first.memory_analysis().output_size_in_bytes < 100 * BAGS * LENGTH
-    assert all(x.memory_analysis().temp_size_in_bytes < 100 * BAGS * LENGTH for x in (first, second))
+    assert all(
+        x.memory_analysis().temp_size_in_bytes < 100 * BAGS * LENGTH for x in (first, second)
+    )
 
 
 def skipping(tx):

@@ -1,4 +1,4 @@
-"""Generated programs: a sparse gradient always equals the dense one, and is sparse when it can be."""
+"""Generated programs: the gradient always equals the dense one, and is sparse when it can be."""
 
 import random
 
@@ -89,7 +89,9 @@ def test_generated_program(seed):
     gradient, messages = checked_gradient(lambda t, i: jnp.sin(model(t, i)).sum(), tables, ids)
 
     sparse = {name for name in NAMES if is_sparse(gradient[name])}
-    assert sparse - generator.uncertain == generator.looked_up - generator.whole - generator.uncertain
+    assert (
+        sparse - generator.uncertain == generator.looked_up - generator.whole - generator.uncertain
+    )
     for name in NAMES:
         warned = sum(f"['{name}']" in message for message in messages)
         assert warned <= (name not in sparse)

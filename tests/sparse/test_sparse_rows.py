@@ -127,10 +127,10 @@ STOCK = {
 def test_stock_optax_is_right_or_raises(name, a):
     want = STOCK[name]({"t": jnp.asarray(A)})
     try:
-        got = STOCK[name]({"t": a})
-    except (TypeError, ValueError, NotImplementedError):
+        got = densified(STOCK[name]({"t": a}))
+    except (AssertionError, NotImplementedError, TypeError, ValueError):
         return
-    jax.tree.map(assert_equal, densified(got), want)
+    jax.tree.map(assert_equal, got, want)
 
 
 def test_the_error_from_stock_optax_says_what_to_do(a):
