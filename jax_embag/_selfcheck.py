@@ -68,7 +68,7 @@ def _cotangent(result: jax.Array) -> Any:
 
 
 def _with_gradients(name: str, table: jax.Array, weights: jax.Array, ids: jax.Array) -> Any:
-    result, pull_back = jax.vjp(lambda *trained: CHECKS[name](*trained, ids), table, weights)
+    result, pull_back = jax.vjp(lambda t, w: CHECKS[name](t, w, ids), table, weights)
     return result, pull_back(_cotangent(result))
 
 

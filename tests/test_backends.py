@@ -180,6 +180,7 @@ def test_the_self_check_notices_a_wrong_kernel(monkeypatch, capsys):
     monkeypatch.setattr(native, "_call", wrong_row_dot)
     monkeypatch.setattr(_selfcheck, "FLOAT_TYPES", [np.dtype("float32")])
     monkeypatch.setattr(_selfcheck, "CHECKS", {"sum": _selfcheck.CHECKS["weighted sum"]})
+    monkeypatch.setattr(_selfcheck, "STEPS", {})
     try:
         jax.clear_caches()
         assert _selfcheck.main() == 1

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -161,11 +160,14 @@ def differentiate(function: Callable[..., Any], arguments: dict[str, Any]) -> tu
 
 def _choose(program: Program, leaves: list[Any], names: list[str]) -> list[int]:
     """The leaves whose gradients stay sparse. Warns of the other tables."""
-    ranks = warning.least_ranks(program.jaxpr, [math.inf])
+    reached = warning.reaches(program.jaxpr, [warning.Reach.NONE])
     sparse = []
     for k, leaf in enumerate(leaves):
         makeup = program.result(k)
-        if leaf.dtype not in FLOAT_TYPES or not (makeup.looked_up or leaf.ndim >= ranks[k]):
+        idle = makeup.is_zero and any(
+            isinstance(n, int) and n >= warning.TALL for n in leaf.shape[:1]
+        )
+        if leaf.dtype not in FLOAT_TYPES or not (makeup.looked_up or reached[k] or idle):
             continue
         if makeup.looked_up and not makeup.obstacles:
             sparse.append(k)

@@ -46,13 +46,11 @@ def recognise(eqn: Any) -> Lookup | None:
 
 
 def indexes_rows(eqn: Any) -> bool:
-    """Whether it undoes a lookup by ids, even of parts of rows or of a batch of tables."""
+    """Whether it undoes a lookup by ids, even of parts of rows or in a stack of tables."""
     if eqn.primitive is jax.lax.scatter_add_p:
         numbers = eqn.params["dimension_numbers"]
-        first = len(numbers.operand_batching_dims)
-        return first in numbers.scatter_dims_to_operand_dims and set(
-            numbers.inserted_window_dims
-        ) <= {first}
+        picks_elements = not numbers.update_window_dims and eqn.outvars[0].aval.ndim > 1
+        return not picks_elements
     lookup = recognise(eqn)
     return lookup is not None and not lookup.fixed
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_embag import _values
-from jax_embag._arrays import as_floats, as_integers, describe
+from jax_embag import _compat, _values
+from jax_embag._arrays import as_floats, as_integers, describe, is_traced
 from jax_embag._backends.factors import Entries, Runs
 from jax_embag._limits import check_limits
 from jax_embag._ops.matrices import kernel_ids
@@ -17,7 +17,7 @@ from jax_embag._options import integer
 from jax_embag._primitives import runs as kernels
 from jax_embag._promotion import canonical, common_type, is_float, is_integer, sum_type
 from jax_embag._sparse import entries, touched
-from jax_embag._sparse.tripwire import check_untouched, tripwire
+from jax_embag._sparse.tripwire import Tripwire
 from jax_embag._types import ArrayInput, DType
 
 Form = Entries | Runs
@@ -50,7 +50,7 @@ class SparseRows:
     __slots__ = ("_decayed", "_dtype", "_form", "_seed", "_shape", "_tripwire")
     __array_ufunc__ = None  # so that NumPy leaves `array + a` to this class
 
-    _tripwire: jax.Array  # Its shape is the axes that `vmap` and `scan` have added.
+    _tripwire: Tripwire
     _form: Form
     _seed: jax.Array | None  # for stochastic rounding
     _shape: tuple[int, ...]
@@ -94,7 +94,7 @@ class SparseRows:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self._tripwire.shape, *self._shape)
+        return (*self._stack, *self._shape)
 
     @property
     def ndim(self) -> int:
@@ -107,7 +107,7 @@ class SparseRows:
 
     def todense(self) -> jax.Array:
         """The array that this stands for."""
-        if self._tripwire.ndim:
+        if self._stack:
             return jax.vmap(SparseRows.todense)(self)
         return kernels.add_runs(runs_of(self), jnp.zeros(self._shape, self._dtype))
 
@@ -117,7 +117,7 @@ class SparseRows:
         Both are padded to a length that follows from shapes alone: the ids with the table's height,
         and the values with zeros.
         """
-        if self._tripwire.ndim:
+        if self._stack:
             return jax.vmap(SparseRows.rows)(self)
         runs = runs_of(self)
         values = kernels.row_sums(runs).reshape(runs.rows.size, *self._shape[1:])
@@ -125,12 +125,12 @@ class SparseRows:
 
     def sum(self, axis: int) -> "SparseRows":
         """Adds up gradients that `scan` or `vmap` stacked. `axis` must be 0."""
-        if integer(axis, "axis") != 0 or self._tripwire.ndim == 0:
+        if integer(axis, "axis") != 0 or not self._stack:
             raise ValueError(
                 f"{self} can be summed only over a first axis that scan or vmap added, but axis "
                 f"is {axis}. For other sums, use rows() or todense()."
             )
-        if self._tripwire.ndim > 1:
+        if len(self._stack) > 1:
             return jax.vmap(functools.partial(SparseRows.sum, axis=0), in_axes=1)(self)
         seed = None if self._seed is None else self._seed.sum(dtype=np.uint32)
         form = entries.unstack(jax.vmap(_entries_of)(self))
@@ -146,7 +146,7 @@ class SparseRows:
                 f"Cannot add {self} and {describe(other)}: their shapes must be equal, since a "
                 "SparseRows does not broadcast. To get an array, use todense()."
             )
-        if self._tripwire.ndim:
+        if self._stack:
             return jax.vmap(SparseRows.__add__)(self, other)
         if not isinstance(other, SparseRows):
             return self._added_to(other)
@@ -179,8 +179,7 @@ class SparseRows:
         raise TypeError(f"{self} is not an array. To get one, use todense().")
 
     def __repr__(self) -> str:
-        shape = (*getattr(self._tripwire, "shape", ()), *self._shape)
-        return f"SparseRows({self._dtype}[{', '.join(map(str, shape))}])"
+        return f"SparseRows({self._dtype}[{', '.join(map(str, self.shape))}])"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         names = ("_tripwire", "_form", "_seed")
@@ -195,16 +194,29 @@ class SparseRows:
         self._decayed = None
         return self
 
+    @property
+    def _stack(self) -> tuple[int, ...]:
+        return getattr(self._tripwire.marker, "shape", ())
+
     def _added_to(self, table: Any) -> jax.Array:
-        runs, rate = (
-            self._decayed[:2]
-            if self._decayed is not None and self._decayed.table is table
-            else (runs_of(self), None)
-        )
+        if self._decayed is not None and self._decayed.table is table:
+            runs, rate, _ = self._decayed
+        else:
+            runs, rate = runs_of(self), None
         table = jnp.asarray(table)
         wide = sum_type(table.dtype)
         rate = None if rate is None else rate.astype(wide)
-        return kernels.add_runs(runs.astype(wide), table, rate, self._seed)
+
+        def add(table: jax.Array) -> jax.Array:
+            return kernels.add_runs(runs.astype(wide), table, rate, self._seed)
+
+        if not is_traced(self._tripwire.marker):
+            return add(table)
+        # `optax.set_to_zero` also clears what orders the write after the reads, and XLA would copy
+        # the table. Within one program it knows the marker, and keeps just one branch.
+        table = _compat.vary_together([table, *jax.tree.leaves(runs)])[0]
+        result: jax.Array = jax.lax.cond(self._tripwire.marker == 0, lambda x: x, add, table)
+        return result
 
     def _as_scalar(self, value: Any) -> jax.Array:
         dtype = getattr(value, "dtype", None)
@@ -234,9 +246,17 @@ def _changed(rows: SparseRows, **fields: Any) -> SparseRows:
     return result
 
 
-def _entries_of(rows: SparseRows) -> Entries:
+def _checked_form(rows: SparseRows) -> Form:
     require_single(rows)
-    return rows._form if isinstance(rows._form, Entries) else entries.of_runs(rows._form)
+    # The stored rows now have a reader, which only their use in the sum orders before its write.
+    rows._decayed = None
+    factor = rows._tripwire.verdict()
+    return rows._form if factor is None else rows._form.scaled(factor)
+
+
+def _entries_of(rows: SparseRows) -> Entries:
+    form = _checked_form(rows)
+    return form if isinstance(form, Entries) else entries.of_runs(form)
 
 
 def make(
@@ -244,12 +264,11 @@ def make(
 ) -> SparseRows:
     form = form.astype(sum_type(dtype))
     form = form.scaled(1) if form.scales is None else form
-    return SparseRows.tree_unflatten((shape, dtype), (tripwire(), form, seed))
+    return SparseRows.tree_unflatten((shape, dtype), (Tripwire.new(), form, seed))
 
 
 def require_single(rows: SparseRows) -> None:
-    check_untouched(rows._tripwire)
-    if rows._tripwire.ndim:
+    if rows._stack:
         raise ValueError(
             f"{rows} is a stack of gradients from vmap or scan. Add them up with sum(0), or use "
             "them inside vmap."
@@ -258,8 +277,8 @@ def require_single(rows: SparseRows) -> None:
 
 def runs_of(rows: SparseRows) -> Runs:
     """Sorts the entries, unless that has been done."""
-    require_single(rows)
-    return rows._form if isinstance(rows._form, Runs) else kernels.sort(rows._form, rows._shape[0])
+    form = _checked_form(rows)
+    return form if isinstance(form, Runs) else kernels.sort(form, rows._shape[0])
 
 
 def with_runs(rows: SparseRows, runs: Runs) -> SparseRows:

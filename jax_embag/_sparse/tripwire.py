@@ -1,11 +1,12 @@
-"""The first leaf of every `SparseRows`, which turns arithmetic on its leaves into an error.
+"""The first leaves of every `SparseRows`, which keep arithmetic on its leaves from going unnoticed.
 
 Stock optax maps over leaves, and would scale ids or add unrelated cotangents without complaint.
 A random key is the one public kind of array that passes through every transformation and allows no
-arithmetic. JAX's error quotes the key's type, so the type's name carries the advice.
+arithmetic. JAX's error quotes the key's type, so the type's name carries the advice. A map that
+passes over the key, as one on floats alone does, changes the leaves beside it instead.
 """
 
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,13 @@ import numpy as np
 from jax.extend.random import define_prng_impl
 
 from jax_embag import _values
-from jax_embag._arrays import is_traced
 
 _ADVICE = (
     "SparseRows is no array: use the optimizers of jax_embag.optim, wrap optax's in "
-    "jax_embag.optim.lazy, pass is_leaf to jax.tree.map, or call todense()"
+    "jax_embag.optim.lazy, pass is_leaf to jax.tree.map, use all_gather and sum(0) for psum, or "
+    "call todense()"
 )
+_MARK = 2.0**100  # large, so that clipping changes it too
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -36,13 +38,23 @@ _KIND = define_prng_impl(
 )
 
 
-def tripwire() -> jax.Array:
-    key: jax.Array = jax.random.wrap_key_data(jnp.zeros(1, np.uint32), impl=_KIND)
-    return key
+class Tripwire(NamedTuple):
+    """Each has the shape of the axes that `vmap` and `scan` have added."""
 
+    key: jax.Array
+    marker: jax.Array  # 0 once `zeros_like` has cleared all the leaves, which is allowed
+    flag: jax.Array  # a bool, which `psum` turns into an integer
 
-def check_untouched(key: jax.Array) -> None:
-    """`ones_like` and `full_like` do accept a key, and fill it. That shows only outside `jit`."""
-    data = None if is_traced(key) else _values.known(jax.random.key_data(key))
-    if data is not None and data.any():
-        raise TypeError(f"The leaves of a SparseRows were filled with a constant. {_ADVICE}.")
+    @classmethod
+    def new(cls) -> "Tripwire":
+        key = jax.random.wrap_key_data(jnp.zeros(1, np.uint32), impl=_KIND)
+        return cls(key, jnp.full((), _MARK, np.float32), jnp.zeros((), bool))
+
+    def verdict(self) -> jax.Array | None:
+        """Raises if the leaves were changed. Where only a traced value can tell, gives 1 or NaN."""
+        known = _values.known(self.marker)
+        if self.flag.dtype != np.bool_ or (known is not None and known not in (0, _MARK)):
+            raise TypeError(f"The leaves of a SparseRows were changed one by one. {_ADVICE}.")
+        if known is not None:
+            return None
+        return jnp.where((self.marker == _MARK) | (self.marker == 0), 1, jnp.nan)

@@ -1,6 +1,6 @@
 """Tells a table whose gradient came out dense from a parameter that never was a table."""
 
-import math
+import enum
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,38 +11,52 @@ from jax_embag import _compat
 from jax_embag._sparse import lookups
 from jax_embag._sparse.analysis import Makeup
 
-# What lies behind these is a layer's weights, even if the layer's output is looked up.
-_LAYERS = ("conv_general_dilated", "dot_general")
+# Only a table is this tall, so zeros of this height are worth a warning though no lookup shows.
+TALL = 100_000
 
 
 class DenseGradientWarning(UserWarning):
-    """A table's rows are looked up, but its gradient is an array and so costs the whole table."""
+    """A table's gradient is an array and not a `SparseRows`, so a step costs the whole table."""
 
 
-def least_ranks(jaxpr: Any, incoming: Sequence[float]) -> list[float]:
-    """For each result, the rank from which it would be a table: infinite if no lookup reaches it.
+class Reach(enum.IntEnum):
+    """Whether a lookup's gradient flows into a value of the backward pass."""
 
-    A vector behind a lookup of a matrix is only that matrix's bias or gain.
-    """
+    NONE = 0
+    LOOKUP = 1
+    SELECTED = 2  # through a selection, which is what `vmap` makes of a `cond`
+
+
+def reaches(jaxpr: Any, incoming: Sequence[Reach]) -> list[Reach]:
     jaxpr, _ = _compat.open_jaxpr(jaxpr)
-    ranks = dict(zip(jaxpr.invars, incoming, strict=True))
+    known = dict(zip(jaxpr.invars, incoming, strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[float]:
-        return [math.inf if isinstance(x, Literal) else ranks.get(x, math.inf) for x in atoms]
+    def read(atoms: Sequence[Any]) -> list[Reach]:
+        return [Reach.NONE if isinstance(x, Literal) else known.get(x, Reach.NONE) for x in atoms]
 
     for eqn in jaxpr.eqns:
         operands = read(eqn.invars)
         inner = [_compat.open_jaxpr(x)[0] for x in _compat.inner_jaxprs(eqn)]
-        if lookups.indexes_rows(eqn):
-            results = [min(2.0, x.aval.ndim) for x in eqn.outvars]
-        elif inner and all(_matches(x, eqn) for x in inner):
-            each = (least_ranks(x, operands[len(operands) - len(x.invars) :]) for x in inner)
-            results = [min(column) for column in zip(*each, strict=True)]
+        if inner and all(_matches(x, eqn) for x in inner):
+            each = (reaches(x, operands[len(operands) - len(x.invars) :]) for x in inner)
+            results = [max(column) for column in zip(*each, strict=True)]
         else:
-            passed = [] if eqn.primitive.name in _LAYERS else operands
-            results = [min(passed, default=math.inf)] * len(eqn.outvars)
-        ranks.update(zip(eqn.outvars, results, strict=True))
+            results = [_passed_on(eqn, max(operands, default=Reach.NONE))] * len(eqn.outvars)
+        known.update(zip(eqn.outvars, results, strict=True))
     return read(jaxpr.outvars)
+
+
+def _passed_on(eqn: Any, reach: Reach) -> Reach:
+    """Behind a product or a broadcast lies a layer's parameter, even if its output is looked up."""
+    name = eqn.primitive.name
+    if lookups.indexes_rows(eqn):
+        return Reach.LOOKUP
+    if name == "reduce_sum":
+        is_table = reach is Reach.SELECTED and eqn.outvars[0].aval.ndim >= 2
+        return Reach.LOOKUP if is_table else Reach.NONE
+    if name in ("conv_general_dilated", "dot_general"):
+        return Reach.NONE
+    return Reach.SELECTED if reach and name == "select_n" else reach
 
 
 def _matches(inner: Any, eqn: Any) -> bool:
@@ -50,6 +64,12 @@ def _matches(inner: Any, eqn: Any) -> bool:
 
 
 def explain(name: str, makeup: Makeup) -> DenseGradientWarning:
+    if makeup.is_zero:
+        return DenseGradientWarning(
+            f"The gradient of {name} is a dense array of zeros, because the result does not depend "
+            "on it. A step costs the whole table, and momentum and decay move all its rows. Keep "
+            "frozen and unused tables out of what is differentiated."
+        )
     eqn = next((obstacle for obstacle in makeup.obstacles if obstacle is not None), None)
     culprit = "a constant"
     if eqn is not None:

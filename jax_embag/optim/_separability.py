@@ -4,23 +4,23 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 from jax_embag._arrays import is_traced
-from jax_embag._promotion import is_float
 from jax_embag.optim import _leaves
 
 _ACCUMULATORS = (optax.MultiStepsState, optax.ApplyEvery)
-# The trial tables: some rows with gradients, the same with idle rows after them, and their width.
-_BUSY, _TALLER, _WIDTH = 11, 13, 7
+# The trial's heights: rows with gradients, and the same with idle rows after them.
+_BUSY, _TALLER = 11, 13
+# Sizes that no state has by chance, and that are large enough for adafactor to factor.
+_HEIGHT, _WIDTH = 4099, 1031
 
 
 def _refuse(reason: str) -> NoReturn:
     raise ValueError(
         f"lazy needs a row-separable transformation, but this one {reason}. Give it dense "
-        "gradients instead, or keep it to the other parameters with optax.partition."
+        "gradients instead, or keep it to other parameters with optax.partition outside lazy."
     )
 
 
@@ -33,13 +33,17 @@ def check(tx: optax.GradientTransformationExtraArgs, params: Any) -> None:
             "lazy needs a row-separable transformation, but MultiSteps and apply_every would hold "
             "a row's gradient back until the row came again. Add micro-batches' gradients with +."
         )
+    large = jax.tree.map(
+        lambda p: jax.ShapeDtypeStruct(_shape_like(p, _HEIGHT, _WIDTH), p.dtype), params
+    )
     try:
+        state = jax.eval_shape(tx.init, large)
         with jax.ensure_compile_time_eval():
-            (steps, state), (taller_steps, _) = (_trial(tx, params, n) for n in (_BUSY, _TALLER))
+            steps, taller_steps = (_trial(tx, params, height) for height in (_BUSY, _TALLER))
     except Exception:  # It needs other arguments, or the true shapes, so there is no telling.
         return
-    for shape in map(jnp.shape, jax.tree.leaves(state)):
-        if _BUSY in shape[1:] or (_WIDTH in shape and shape[0] != _BUSY):
+    for shape in (leaf.shape for leaf in jax.tree.leaves(state)):
+        if _HEIGHT in shape[1:] or (_WIDTH in shape and shape[0] != _HEIGHT):
             _refuse("keeps state that the rows share, as adafactor does")
     for a, b in zip(jax.tree.leaves(steps), jax.tree.leaves(taller_steps), strict=True):
         if is_traced(a) or a.ndim == 0:
@@ -49,29 +53,32 @@ def check(tx: optax.GradientTransformationExtraArgs, params: Any) -> None:
             _refuse("lets untouched rows change the others' updates, as adafactor and lamb do")
 
 
-def _trial(tx: optax.GradientTransformationExtraArgs, params: Any, height: int) -> tuple[Any, Any]:
+def _shape_like(leaf: Any, height: int, width: int) -> tuple[int, ...]:
+    return (height, *[width] * (leaf.ndim - 1))[: leaf.ndim]
+
+
+def _trial(tx: optax.GradientTransformationExtraArgs, params: Any, height: int) -> Any:
     """Three steps' updates on small tables whose rows from `_BUSY` on have no gradient."""
 
-    def table(like: Any, seed: int, idle: float) -> Any:
-        shape = (height, *[_WIDTH] * (like.ndim - 1))[: like.ndim]
-        values = np.array(np.random.default_rng(seed).standard_normal(shape))
-        if like.ndim:
-            values[_BUSY:] *= idle
-        return values.astype(like.dtype)
+    def tables(seed: int, scale: float, idle_scale: float) -> Any:
+        def table(like: Any) -> Any:
+            values = np.random.default_rng(seed).standard_normal(_shape_like(like, height, 3))
+            if like.ndim:
+                values[_BUSY:] *= idle_scale
+            return np.asarray(scale * values, like.dtype)
+
+        return jax.tree.map(table, params)
 
     @jax.jit
-    def run(params: Any, gradients: Sequence[Any]) -> tuple[Any, Any]:
+    def run(params: Any, gradients: Sequence[Any]) -> Any:
         state, steps = tx.init(params), []
         for gradient in gradients:
             step, state = tx.update(gradient, state, params)
             steps.append(step)
-        return steps, state
+        return steps
 
-    if not all(is_float(leaf.dtype) for leaf in jax.tree.leaves(params)):
-        raise TypeError("The trial needs float parameters.")
-    gradients = [jax.tree.map(lambda p, s=seed: table(p, s, 0), params) for seed in (1, 2, 3)]
-    result: tuple[Any, Any] = run(jax.tree.map(lambda p: table(p, 0, 10), params), gradients)
-    return result
+    # The last gradient is large enough to be clipped by any threshold.
+    return run(tables(0, 1, 10), [tables(1, 1, 0), tables(2, 1, 0), tables(3, 1e6, 0)])
 
 
 def owners(tx: Any, tree: Any, gradients: Sequence[Any], states: Sequence[Any]) -> dict[int, int]:

@@ -188,6 +188,11 @@ USED_WHOLE = {
         lambda t, i: jax.lax.scan(lambda t, j: (t / 2, t[j]), t, i)[1],
         "on the way.*`scan`",
     ),
+    "a stack of tables": (lambda t, i: t.reshape(3, 3, 5)[np.arange(3), i % 3], "on the way"),
+    "a branch on batched ids": (
+        lambda t, i: jax.vmap(lambda j: jax.lax.cond(j[0] > 1, lambda: t[j], lambda: t[j + 1]))(i),
+        "on the way",
+    ),
     "overwritten": (lambda t, i: t.at[i[0, 0]].set(1.0)[i], "on the way"),
 }
 
@@ -221,6 +226,22 @@ def test_other_parameters_are_arrays_without_a_warning(table):
     gradient, messages = checked_gradient(loss, params | {"frozen": table, "unused": 1.0}, IDS)
     assert messages == []
     assert [name for name, leaf in gradient.items() if is_sparse(leaf)] == ["table"]
+
+
+def test_parameters_behind_looked_up_activations_are_no_tables(table):
+    def loss(p, ids):
+        hidden = p["table"][ids] + p["positions"]
+        last = jnp.take_along_axis(hidden, ids[:, :1, None] % 3, axis=1)
+        return total(last) + jax.lax.top_k(hidden.sum((0, 2)) + p["bias"], 2)[0].sum()
+
+    params = {"table": table, "positions": table[:3], "bias": table[0, :1]}
+    assert checked_gradient(loss, params, IDS)[1] == []
+
+
+def test_a_tall_table_without_a_gradient_is_named():
+    with pytest.warns(je.DenseGradientWarning, match="of t is a dense array of zeros"):
+        gradient = je.sparse_grad(lambda t: jax.lax.stop_gradient(t)[IDS].sum())(jnp.ones(100_000))
+    assert not gradient.any()
 
 
 def test_one_dense_table_leaves_the_others_of_a_call_sparse(table):

@@ -66,24 +66,22 @@ MODELS = {
 }
 
 
-def arguments(tx, height, dtype):
+def arguments(tx, height, dtype, cube=False):
     params = {
         "table": jax.ShapeDtypeStruct((height, WIDTH), dtype),
-        "cube": jax.ShapeDtypeStruct((height, 2, 3), dtype),
         "weights": jax.ShapeDtypeStruct((BAGS, LENGTH), "float32"),
     }
+    if cube:
+        params["cube"] = jax.ShapeDtypeStruct((height, 2, 3), dtype)
     return params, jax.eval_shape(tx.init, params), jax.ShapeDtypeStruct((BAGS, LENGTH), "int32")
 
 
 def checked_program(step, tx, dtype="float32", cube=False):
     """Compiles it for two heights, which must change nothing but the parameters' sizes."""
-    programs = []
-    for height in (100_003, 1_000_003):
-        params, state, ids = arguments(tx, height, dtype)
-        if not cube:
-            del params["cube"]
-            state = jax.eval_shape(tx.init, params)
-        programs.append(compiled(step, params, state, ids, donate_argnums=(0, 1)))
+    programs = [
+        compiled(step, *arguments(tx, height, dtype, cube), donate_argnums=(0, 1))
+        for height in (100_003, 1_000_003)
+    ]
     small, large = (program.memory_analysis() for program in programs)
     assert large.temp_size_in_bytes == small.temp_size_in_bytes
     assert large.output_size_in_bytes - large.alias_size_in_bytes < 1000
@@ -112,6 +110,22 @@ def test_every_kind_of_model_works_in_place(name):
     checked_program(make_step(MODELS[name], tx), tx, cube=name == "three axes")
 
 
+def test_a_table_frozen_by_stock_optax_is_not_copied():
+    parts = {"frozen": optax.set_to_zero(), "trained": optim.sgd(0.1)}
+    tx = optax.partition(parts, {"table": "frozen", "weights": "trained"})
+    checked_program(make_step(weighted, tx), tx)
+
+
+def test_the_norm_of_a_decayed_update_can_be_logged():
+    tx = OPTIMIZERS["sgd with decay"]
+
+    def step(params, state, ids):
+        updates, state = tx.update(je.sparse_grad(weighted)(params, ids), state, params)
+        return optim.global_norm(updates), optax.apply_updates(params, updates), state
+
+    checked_program(step, tx)
+
+
 def test_the_step_sorts_once_and_takes_norms_once():
     tx = FACTORED["clipped rowwise"]
     assert kernels_called(make_step(weighted, tx), *arguments(tx, 1000, "float32")) == [
@@ -132,11 +146,10 @@ def test_gradient_and_update_may_be_separate_programs():
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    params, _, ids = arguments(tx, 1_000_003, "float32")
-    del params["cube"]
+    params, state, ids = arguments(tx, 1_000_003, "float32")
     first = compiled(je.sparse_grad(weighted), params, ids)
     grads = jax.eval_shape(je.sparse_grad(weighted), params, ids)
-    second = compiled(apply, params, jax.eval_shape(tx.init, params), grads, donate_argnums=(0, 1))
+    second = compiled(apply, params, state, grads, donate_argnums=(0, 1))
     assert first.memory_analysis().output_size_in_bytes < 100 * BAGS * LENGTH
     assert all(
         x.memory_analysis().temp_size_in_bytes < 100 * BAGS * LENGTH for x in (first, second)

@@ -257,7 +257,9 @@ def test_lazy_is_the_inner_optimizer_on_a_short_table(inner, rng):
             "share",
         ),
         (optax.sm3(0.1), "share"),
+        (optax.scale_by_factored_rms(), "share"),
         (optax.lamb(0.1), "untouched rows"),
+        (optax.clip_by_block_rms(100.0), "untouched rows"),
     ],
 )
 def test_lazy_refuses_what_needs_the_whole_table(inner, reason):
