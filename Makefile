@@ -11,10 +11,10 @@ demo: $(VENV)/built $(VENV)/with-examples
 test: $(VENV)/built $(VENV)/with-test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
 
-bench: $(VENV)/built $(VENV)/with-peers
+bench: $(VENV)/built $(VENV)/with-bench $(VENV)/with-peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
-lint: $(VENV)/built $(VENV)/with-lint $(VENV)/with-flax $(VENV)/with-peers
+lint: $(VENV)/built $(VENV)/with-lint $(VENV)/with-bench $(VENV)/with-peers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -1,1 +1,1 @@
-"""Times jax_embag beside plain JAX and PyTorch. Run it with `make bench`."""
+"""Times jax_embag beside plain JAX, PyTorch and FBGEMM. Run it with `make bench`."""

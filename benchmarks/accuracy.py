@@ -1,6 +1,6 @@
 """The error of `multiply` and of JAX's own `*`, against float64."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_embag as je
-from benchmarks.report import OURS, PLAIN, Effort, print_table
+from benchmarks.contenders import OURS, PLAIN
+from benchmarks.report import Table
+from benchmarks.timing import Effort
 
 _PAIRS = (
     ("int32", "float16"),
@@ -35,17 +37,15 @@ def _errors(multiply: Callable[[Any, Any], jax.Array], a: Any, b: Any) -> tuple[
     )
 
 
-def run(_: Effort) -> None:
+def run(_: Effort) -> Iterator[Table]:
     rng = np.random.default_rng(0)
     rows = []
     for first, second in _PAIRS:
         largest = 100_000 if first == "int32" else 100
         a = rng.uniform(1, largest, (_ROWS, _WIDTH)).astype(jnp.dtype(first))
         b = rng.uniform(0.01, 0.5, _WIDTH).astype(jnp.dtype(second))
-        ours, plain = _errors(je.multiply, a, b), _errors(jnp.multiply, a, b)
-        rows.append([f"{first} x {second}", ours[0], plain[0], ours[1], plain[1]])
-    print_table(
-        "multiply: the worst relative error",
-        ["Types", *(f"{what}, {who}" for what in ("product", "gradient") for who in (OURS, PLAIN))],
-        rows,
-    )
+        errors = {OURS: _errors(je.multiply, a, b), PLAIN: _errors(jnp.multiply, a, b)}
+        parts = enumerate(("product", "gradient"))
+        cells = {f"{part}, {name}": own[i] for i, part in parts for name, own in errors.items()}
+        rows.append({"Types": f"{first} x {second}", **cells})
+    yield Table("multiply: the worst relative error", rows)

@@ -1,68 +1,87 @@
-"""`embedding_bag` against its peers: time, then temporary memory."""
+"""`embedding_bag` and whole training steps against the peers."""
 
-import functools
-from typing import Any
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 
-import jax
-import jax.numpy as jnp
-import torch
+import numpy as np
 
-import jax_embag as je
-from benchmarks.contenders import Lookup, in_jax, in_torch, with_gradient
-from benchmarks.report import OURS, PLAIN, Effort, measure, print_table, print_times
-from benchmarks.workloads import BAG_WORKLOADS
+from benchmarks import in_jax, in_torch
+from benchmarks.contenders import FBGEMM, LIBRARIES, OURS, PLAIN, TORCH, Task
+from benchmarks.report import Result, Table, measure, progress, time_table
+from benchmarks.timing import Effort, race
+from benchmarks.workloads import PADDING, Data, Workload
 
-
-def _ours(table: jax.Array, ids: jax.Array) -> jax.Array:
-    return je.embedding_bag(table, ids, mode="sum")
-
-
-def _plain(table: jax.Array, ids: jax.Array) -> jax.Array:
-    return table.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False).sum(axis=1)
+_MAKERS = (in_jax.ours, in_jax.plain, in_torch.native, in_torch.fbgemm)
+_PEERS = {Task.ROWWISE: [FBGEMM], Task.ADAGRAD: [TORCH], Task.ADAM: [TORCH]}
+_Results = Mapping[str, Mapping[str, Result]]
 
 
-@functools.cache
-def _offsets(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-    return torch.arange(shape[0] + 1, dtype=dtype) * shape[1]
+def _least_bytes(task: Task, workload: Workload, data: Data) -> float:
+    """What must cross to or from memory if no table is cached, and each row crosses once a pass."""
+    total = 0
+    for table, (ids, *_), target in zip(data.tables, data.batches[0], data.targets, strict=True):
+        rows = len(np.unique(ids[ids != PADDING] if workload.padded else ids))
+        total += ids.nbytes + target.nbytes + rows * table[0].nbytes
+        state = {Task.ROWWISE: 4, Task.ADAGRAD: 4 * workload.width, Task.ADAM: 8 * workload.width}
+        if task.is_step:
+            total += 2 * rows * (table[0].nbytes + state[task])
+        elif task is Task.DENSE:
+            total += table.nbytes
+    return total
 
 
-def _torch(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    # Given the closing offset as well, PyTorch has no offsets to build or copy.
-    return torch.nn.functional.embedding_bag(
-        ids.view(-1), table, _offsets(ids.shape, ids.dtype), mode="sum", include_last_offset=True
-    )
-
-
-def _temporary_megabytes(lookup: Lookup, bags: int, width: int) -> str:
-    shapes = [
-        ((100_000, width), jnp.float32),
-        ((bags, 32), jnp.int32),
-        ((bags, width), jnp.float32),
-    ]
-    operands = (jax.ShapeDtypeStruct(*shape) for shape in shapes)
-    memory: Any = jax.jit(with_gradient(lookup)).lower(*operands).compile().memory_analysis()
-    return f"{memory.temp_size_in_bytes / 1e6:.1f}"
-
-
-def run(effort: Effort) -> None:
-    tasks = {"forward": "Forward", "with_gradient": "Forward and dense gradient"}
-    results = {}
-    for workload in BAG_WORKLOADS:
+def run(
+    name: str, workloads: Sequence[Workload], tasks: Sequence[Task], effort: Effort, rate: float
+) -> Iterator[Table]:
+    """`rate` is the machine's streaming bandwidth, in GB/s."""
+    results: dict[Task, dict[str, dict[str, Result]]] = {task: {} for task in tasks}
+    shares = {}
+    for number, workload in enumerate(workloads, 1):
         data = workload.data()
-        contenders = in_jax({OURS: _ours, PLAIN: _plain}, data) | in_torch(_torch, data)
-        results[str(workload)] = measure(str(workload), contenders, list(tasks), effort)
-    for task, title in tasks.items():
-        print_times(title, {name: times[task] for name, times in results.items()})
-    print_table(
-        "Temporary memory of forward and dense gradient: megabytes",
-        ["Ids", "Width", OURS, PLAIN],
-        [
-            [
-                str(32 * bags),
-                str(width),
-                *(_temporary_megabytes(f, bags, width) for f in (_ours, _plain)),
-            ]
-            for bags in (2048, 20480)
-            for width in (16, 128, 1024)
-        ],
-    )
+        # Sums in another order differ by rounding, and PyTorch sums gradients in 16 bits.
+        tolerance = 1e-4 if workload.dtype == "float32" else 0.03
+        for task in tasks:
+            progress(f"[{name} {number}/{len(workloads)}] {workload}: {task.value}")
+            contenders = {k: v for make in _MAKERS for k, v in make(task, workload, data).items()}
+            own = results[task][str(workload)] = measure(contenders, effort, tolerance)
+            del contenders
+            speed = _least_bytes(task, workload, data) / own[OURS].milliseconds / 1e6
+            shares[task, str(workload)] = f"{speed / rate:.0%}"
+    for task in tasks:
+        peers = _PEERS.get(task, (PLAIN, TORCH, FBGEMM))
+        table = time_table(f"{name}: {task.value}", results[task], peers)
+        for row in table.rows:
+            row["Bandwidth"] = shares.get((task, row["Workload"]))
+        yield table
+    for task in tasks:
+        yield _cost_table(
+            f"{name}: peak megabytes and compile seconds, {task.value}", results[task]
+        )
+
+
+def _cost_table(title: str, results: _Results) -> Table:
+    rows = []
+    for workload, own in results.items():
+        present = [name for name in LIBRARIES if name in own]
+        memory = {f"{name}, MB": own[name].peak_megabytes for name in present}
+        seconds = {f"{name}, s": own[name].compile_seconds for name in (OURS, PLAIN) if name in own}
+        rows.append({"Workload": workload, **memory, **seconds})
+    return Table(title, rows)
+
+
+def run_scaling(effort: Effort) -> Iterator[Table]:
+    """The row-wise Adagrad step against itself, with other numbers of rows and ids."""
+    base = Workload(1_000_000, 64, 2048, 32)
+    workloads = [
+        base,
+        *(dataclasses.replace(base, rows=rows) for rows in (100_000, 10_000_000)),
+        *(dataclasses.replace(base, bags=bags) for bags in (205, 20480)),
+    ]
+    progress("[scaling]")
+    calls = {str(w): in_jax.ours(Task.ROWWISE, w, w.data())[OURS].call for w in workloads}
+    times = race(calls, dataclasses.replace(effort, seconds=3 * effort.seconds))
+    rows = [
+        {"Workload": name, OURS: time, "Over the first": time / times[str(base)]}
+        for name, time in times.items()
+    ]
+    yield Table(f"scaling: {Task.ROWWISE.value}", rows)

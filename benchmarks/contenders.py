@@ -1,80 +1,75 @@
-"""Wraps a lookup written in JAX or PyTorch as calls that can be checked and timed.
-
-Each library allocates its own copy of the tables, as it would for a user.
-"""
+"""What is timed: the tasks, and a library's way of doing one."""
 
 import dataclasses
+import enum
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import torch
 
-from benchmarks.timing import Call
-from benchmarks.workloads import Data
+OURS, PLAIN, TORCH, FBGEMM = "jax_embag", "plain JAX", "torch", "FBGEMM"
+LIBRARIES = (OURS, PLAIN, TORCH, FBGEMM)
 
-# Takes the table, or a list of tables, and one batch of ids.
-Lookup = Callable[[Any, Any], Any]
+# These keep PyTorch's 16-bit optimizer state finite. They do not affect anyone's speed.
+RATE, EPS, DECAY, START = 0.05, 0.01, 0.9, 0.1
+
+
+class Task(enum.Enum):
+    """A step is the forward pass, the gradient of half the squared error, and the update."""
+
+    FORWARD = "forward"
+    DENSE = "forward and dense gradient"
+    ROWWISE = "row-wise Adagrad step"
+    ADAGRAD = "Adagrad step"
+    ADAM = "Adam step"
+
+    @property
+    def is_step(self) -> bool:
+        return self not in (Task.FORWARD, Task.DENSE)
 
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    forward: Call
-    with_gradient: Call  # returns the result and the dense gradient of the table
+    """One way of doing a task. It holds its own copy of the tables, as it would for a user.
+
+    Attributes:
+        call: takes the number of a batch, and returns once the work is done.
+        outcome: takes what the first call returned, and gives the arrays that all must agree on.
+    """
+
+    call: Callable[[int], Any]
+    outcome: Callable[[Any], list[Any]] = jax.tree.leaves
+    compile_seconds: float | None = None
 
 
-def with_gradient(lookup: Lookup) -> Callable[[Any, Any, Any], Any]:
-    def run(table: Any, ids: jax.Array, cotangent: jax.Array) -> Any:
-        result, pull_back = jax.vjp(lambda table: lookup(table, ids), table)
-        return result, *pull_back(cotangent)
-
-    return run
-
-
-def in_jax(lookups: Mapping[str, Lookup], data: Data) -> dict[str, Contender]:
-    table, cotangent = jax.tree.map(jnp.copy, (data.table, data.cotangent))
-    ids = [jnp.copy(batch) for batch in data.ids]
-
-    def contender(lookup: Lookup) -> Contender:
-        forward, both = jax.jit(lookup), jax.jit(with_gradient(lookup))
-
-        def run_both(batch: int) -> Any:
-            results = both(table, ids[batch], cotangent)
-            results[0].block_until_ready()  # A program's results are all ready at once.
-            return results
-
-        return Contender(lambda batch: forward(table, ids[batch]).block_until_ready(), run_both)
-
-    return {name: contender(lookup) for name, lookup in lookups.items()}
+def compile_fresh(function: Any, *args: Any) -> float:
+    """The seconds that tracing and compiling a jitted function take, with nothing cached."""
+    jax.clear_caches()
+    start = time.perf_counter()
+    function.lower(*args).compile()
+    return time.perf_counter() - start
 
 
-def in_torch(lookup: Lookup, data: Data) -> dict[str, Contender]:
-    """One contender for each id type, since which is faster depends on the workload."""
-    frozen = jax.tree.map(torch.tensor, data.table)
-    trained = jax.tree.map(lambda table: table.detach().requires_grad_(), frozen)
-    leaves = jax.tree.leaves(trained)
-    cotangent = torch.tensor(data.cotangent)
-
-    def contender(id_type: torch.dtype) -> Contender:
-        ids = [torch.tensor(batch, dtype=id_type) for batch in data.ids]
-
-        def run_both(batch: int) -> Any:
-            result = lookup(trained, ids[batch])
-            return result.detach(), torch.autograd.grad(result, leaves, cotangent)
-
-        return Contender(lambda batch: lookup(frozen, ids[batch]), run_both)
-
-    return {"torch/int32": contender(torch.int32), "torch/int64": contender(torch.int64)}
-
-
-def check_agreement(contenders: Mapping[str, Contender]) -> None:
-    """Raises unless all give the first one's results, up to the order of float32 sums."""
+def check_agreement(contenders: Mapping[str, Contender], tolerance: float) -> None:
+    """Raises unless all give the first one's results, within a share of their norm."""
     expected = None
     for name, contender in contenders.items():
-        results = jax.tree.leaves((contender.forward(0), contender.with_gradient(0)))
+        results = [np.asarray(x, np.float32) for x in contender.outcome(contender.call(0))]
         expected = expected or results
-        for got, want in zip(map(np.asarray, results), map(np.asarray, expected), strict=True):
-            if not np.abs(got - want).max() <= 1e-4 * np.abs(want).max():
-                raise AssertionError(f"{name} disagrees with {next(iter(contenders))}")
+        for got, want in zip(results, expected, strict=True):
+            error, size = np.linalg.norm(got.reshape(want.shape) - want), np.linalg.norm(want)
+            if not error <= tolerance * size:
+                raise AssertionError(
+                    f"{name} differs from {next(iter(contenders))} by {error:.3g} in {size:.3g}"
+                )
+
+
+def movements(tables: list[Any], data: Any) -> list[Any]:
+    """How far the rows of the first batch have moved."""
+    rows = [np.unique(feature.ids) for feature in data.batches[0]]
+    return [
+        np.asarray(new)[own].astype(np.float32) - old[own].astype(np.float32)
+        for new, old, own in zip(tables, data.tables, rows, strict=True)
+    ]

@@ -1,74 +1,118 @@
-"""`embedding` and `multi_embedding` against their peers, forward and gradient together."""
+"""`embedding` and `multi_embedding` against their peers, forward and dense gradient together."""
 
 import itertools
-import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 
 import jax_embag as je
-from benchmarks.contenders import Lookup, check_agreement, in_jax, in_torch
-from benchmarks.report import OURS, PLAIN, Effort, measure, print_table, print_times
-from benchmarks.timing import race
-from benchmarks.workloads import BATCHES, LOOKUP_WORKLOADS, MULTI_WORKLOADS, LookupWorkload
+from benchmarks import in_torch
+from benchmarks.contenders import OURS, PLAIN, TORCH, Contender, check_agreement
+from benchmarks.in_jax import take
+from benchmarks.report import Table, measure, progress, time_table
+from benchmarks.timing import Effort, race
+from benchmarks.workloads import BATCHES, draw_floats, draw_ids, short
+
+_SAMPLES = 16384
 
 
-def _take(table: jax.Array, ids: jax.Array) -> jax.Array:
-    return jnp.take(table, ids, axis=0, mode="clip")  # the mode that checks least
+class _Data(NamedTuple):
+    tables: list[Any]
+    batches: list[Any]  # ids [samples, tables]
+    cotangent: Any
 
 
-def _torch(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.embedding(ids, table)
+def _data(shapes: Sequence[Any], samples: int, distribution: str) -> _Data:
+    rng = np.random.default_rng(0)
+    ids = [draw_ids(rng, rows, (BATCHES, samples), distribution) for rows, _ in shapes]
+    cotangent = draw_floats(rng, (samples, sum(width for _, width in shapes)))
+    return _Data([draw_floats(rng, shape) for shape in shapes], [*np.stack(ids, -1)], cotangent)
 
 
-def _multi_take(tables: list[jax.Array], ids: jax.Array) -> jax.Array:
-    return jnp.concatenate([_take(table, ids[:, f]) for f, table in enumerate(tables)], axis=1)
+def _ours(tables: list[jax.Array], ids: jax.Array) -> jax.Array:
+    return (
+        je.multi_embedding(tables, ids) if len(tables) > 1 else je.embedding(tables[0], ids[:, 0])
+    )
 
 
-def _multi_torch(tables: list[torch.Tensor], ids: torch.Tensor) -> torch.Tensor:
-    return torch.cat([_torch(table, ids[:, f]) for f, table in enumerate(tables)], dim=1)
+def _plain(tables: list[jax.Array], ids: jax.Array) -> jax.Array:
+    return jnp.concatenate([take(table, ids[:, f]) for f, table in enumerate(tables)], axis=1)
 
 
-def _compare(
-    title: str, workloads: Iterable[Any], lookups: tuple[Lookup, Lookup, Lookup], effort: Effort
-) -> None:
-    ours, plain, peer = lookups
-    times = {}
-    for workload in workloads:
-        data = workload.data()
-        contenders = in_jax({OURS: ours, PLAIN: plain}, data) | in_torch(peer, data)
-        name = str(workload)
-        times[name] = measure(name, contenders, ["with_gradient"], effort)["with_gradient"]
-    print_times(title, times)
+def _in_jax(lookup: Callable[..., jax.Array], data: _Data) -> Contender:
+    tables, batches, cotangent = jax.tree.map(jnp.copy, data)
+
+    @jax.jit
+    def run(tables: Any, ids: jax.Array, cotangent: jax.Array) -> Any:
+        result, pull_back = jax.vjp(lambda tables: lookup(tables, ids), tables)
+        return result, *pull_back(cotangent)
+
+    def call(batch: int) -> Any:
+        results = run(tables, batches[batch], cotangent)
+        results[0].block_until_ready()
+        return results
+
+    return Contender(call)
 
 
-def run_single(effort: Effort) -> None:
-    _compare("embedding and its gradient", LOOKUP_WORKLOADS, (je.embedding, _take, _torch), effort)
+def _in_torch(data: _Data, id_type: torch.dtype) -> Contender:
+    tables = [torch.tensor(table, requires_grad=True) for table in data.tables]
+    batches = [[torch.tensor(column, dtype=id_type) for column in ids.T] for ids in data.batches]
+    cotangent = torch.tensor(data.cotangent)
+
+    def call(batch: int) -> Any:
+        rows = list(map(torch.embedding, tables, batches[batch]))
+        result = rows[0] if len(rows) == 1 else torch.cat(rows, dim=1)
+        return result, *torch.autograd.grad(result, tables, cotangent)
+
+    return Contender(call, in_torch.arrays)
 
 
-def run_skewed(effort: Effort) -> None:
+def _compare(title: str, workloads: dict[str, tuple[Any, ...]], effort: Effort) -> Table:
+    results = {}
+    for name, arguments in workloads.items():
+        progress(f"[{title}] {name}")
+        data = _data(*arguments)
+        contenders = {OURS: _in_jax(_ours, data), PLAIN: _in_jax(_plain, data)}
+        contenders |= {f"{TORCH}/{k}": _in_torch(data, t) for k, t in in_torch.ID_TYPES.items()}
+        results[name] = measure(contenders, effort)
+    return time_table(f"{title}: forward and dense gradient", results, (PLAIN, TORCH))
+
+
+def run_single(effort: Effort) -> Iterator[Table]:
+    shapes = itertools.product((10, 1000, 30_000, 1_000_000), (8, 64, 256))
+    workloads = {f"{short(s[0])} x {s[1]}": ([s], _SAMPLES, "uniform") for s in shapes}
+    yield _compare("embedding", workloads, effort)
+
+
+def run_multi(effort: Effort) -> Iterator[Table]:
+    """Heights rise from 3 and widths from 1 to 32, each by a constant ratio."""
+    workloads = {}
+    for (count, tallest), samples in itertools.product(((10, 1000), (20, 100_000)), (256, 4096)):
+        shapes = np.geomspace((3, 1), (tallest, 32), count).round().astype(int).tolist()
+        name = f"{count} tables up to {short(tallest)} x 32, {samples} samples"
+        workloads[name] = (shapes, samples, "zipf")
+    yield _compare("multi_embedding", workloads, effort)
+
+
+def run_skewed(effort: Effort) -> Iterator[Table]:
     """Races `embedding` against itself, on varied ids and on ids that many samples share."""
     rows = []
     for height, width in itertools.product((1000, 30_000), (8, 64, 256)):
-        workloads = {
-            "uniform ids": LookupWorkload(height, width),
-            "all ids equal": LookupWorkload(height, width, "equal"),
-            "a table of 3 rows": LookupWorkload(3, width),
-        }
-        print(f"timing skewed ids beside {workloads['uniform ids']}", file=sys.stderr, flush=True)
+        progress(f"[skew] {height} x {width}")
         calls = {}
-        for name, workload in workloads.items():
-            contenders = in_jax({OURS: je.embedding, PLAIN: _take}, workload.data())
-            check_agreement(contenders)
-            calls[name] = contenders[OURS].with_gradient
-        times = race(calls, BATCHES, effort.rounds, effort.seconds)
-        rows.append([f"{height} x {width}", *(f"{ms:.3g}" for ms in times.values())])
-    print_table("embedding and its gradient on skewed ids: milliseconds", ["Table", *calls], rows)
-
-
-def run_multi(effort: Effort) -> None:
-    lookups = (je.multi_embedding, _multi_take, _multi_torch)
-    _compare("multi_embedding and its gradient", MULTI_WORKLOADS, lookups, effort)
+        for name, (own_height, distribution) in {
+            "uniform ids": (height, "uniform"),
+            "all ids equal": (height, "equal"),
+            "a table of 3 rows": (3, "uniform"),
+        }.items():
+            data = _data([(own_height, width)], _SAMPLES, distribution)
+            contenders = {OURS: _in_jax(_ours, data), PLAIN: _in_jax(_plain, data)}
+            check_agreement(contenders, 1e-4)
+            calls[name] = contenders[OURS].call
+        rows.append({"Table": f"{height} x {width}", **race(calls, effort)})
+    yield Table("skew: embedding and its dense gradient", rows)

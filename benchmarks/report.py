@@ -1,56 +1,75 @@
-"""Runs a race for each workload, and prints the results as Markdown tables."""
+"""Races contenders, and keeps the results as tables that print as Markdown and save as JSON."""
 
 import dataclasses
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from benchmarks.contenders import Contender, check_agreement
-from benchmarks.timing import race
-from benchmarks.workloads import BATCHES
+from benchmarks import machine
+from benchmarks.contenders import LIBRARIES, OURS, Contender, check_agreement
+from benchmarks.timing import Effort, race
 
-OURS, PLAIN, TORCH = "jax_embag", "plain JAX", "torch"
+RATIO = "Peer / ours"
 
 
 @dataclasses.dataclass(frozen=True)
-class Effort:
-    rounds: int
-    seconds: float  # the least that a contender runs in a round
+class Result:
+    milliseconds: float
+    peak_megabytes: float | None
+    compile_seconds: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    title: str
+    rows: list[dict[str, Any]]  # A row leaves out the columns that it has nothing for.
+
+    def __str__(self) -> str:
+        header = list(dict.fromkeys(column for row in self.rows for column in row))
+        cells = [[_cell(row.get(column)) for column in header] for row in self.rows]
+        lines = (f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *cells))
+        return "\n".join(["", self.title, "", *lines])
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+    return "" if value is None else str(value)
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
 
 
 def measure(
-    title: str, contenders: Mapping[str, Contender], tasks: Sequence[str], effort: Effort
-) -> dict[str, dict[str, float]]:
-    """Milliseconds by task and library. Contenders named "library/form" count at their best."""
-    print(f"timing {title}", file=sys.stderr, flush=True)
-    check_agreement(contenders)
-    results: dict[str, dict[str, float]] = {}
-    for task in tasks:
-        calls = {name: getattr(contender, task) for name, contender in contenders.items()}
-        best = results[task] = {}
-        for name, time in race(calls, BATCHES, effort.rounds, effort.seconds).items():
-            library = name.partition("/")[0]
-            best[library] = min(time, best.get(library, time))
-    return results
-
-
-def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |", flush=True)
-
-
-def print_times(title: str, times: Mapping[str, Mapping[str, float]]) -> None:
-    rows, ratios = [], []
-    for workload, ms in times.items():
-        ratios.append(
-            [peer / ms[OURS] for peer in (ms[PLAIN], ms[TORCH], min(ms[PLAIN], ms[TORCH]))]
+    contenders: Mapping[str, Contender], effort: Effort, tolerance: float = 1e-4
+) -> dict[str, Result]:
+    """By library. Of the contenders named "library/form", the fastest counts."""
+    check_agreement(contenders, tolerance)
+    times = race({name: contender.call for name, contender in contenders.items()}, effort)
+    best = {name.partition("/")[0]: name for name in sorted(times, key=lambda x: -times[x])}
+    return {
+        library: Result(
+            times[name],
+            machine.peak_megabytes(contenders[name].call),
+            contenders[name].compile_seconds,
         )
-        cells = [f"{ms[name]:.3g}" for name in (OURS, PLAIN, TORCH)]
-        rows.append([workload, *cells, *(f"{ratio:.2f}" for ratio in ratios[-1])])
-    means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*ratios, strict=True))
-    print_table(
-        f"{title}: milliseconds, then each peer's time over ours",
-        ["Workload", OURS, PLAIN, TORCH, f"vs {PLAIN}", f"vs {TORCH}", "vs the faster"],
-        [*rows, ["Geometric mean", "", "", "", *means]],
-    )
+        for library, name in best.items()
+    }
+
+
+def time_table(
+    title: str, results: Mapping[str, Mapping[str, Result]], peers: Sequence[str]
+) -> Table:
+    """Each library's milliseconds, and the time of the fastest of `peers` over ours."""
+    present = [name for name in LIBRARIES if any(name in own for own in results.values())]
+    rows: list[dict[str, Any]] = []
+    for workload, own in results.items():
+        times = {name: own[name].milliseconds if name in own else None for name in present}
+        fastest = min((own[name].milliseconds for name in peers if name in own), default=None)
+        ratio = None if fastest is None else fastest / own[OURS].milliseconds
+        rows.append({"Workload": workload, **times, RATIO: ratio})
+    if ratios := [row[RATIO] for row in rows if row[RATIO] is not None]:
+        rows.append({"Workload": "Geometric mean", RATIO: statistics.geometric_mean(ratios)})
+    return Table(title, rows)

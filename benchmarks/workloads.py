@@ -1,12 +1,15 @@
 """The tables and batches that the benchmark runs on."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
 # Calls cycle through this many batches, so that one call's rows are not cached for the next.
 BATCHES = 8
+PADDING = 0
 _ZIPF_EXPONENT = 1.05
 
 
@@ -23,97 +26,136 @@ def draw_ids(
     return rng.choice(by_rank, size=shape, p=popularity / popularity.sum())
 
 
-def _short(count: int) -> str:
+def draw_floats(rng: np.random.Generator, shape: tuple[int, ...], dtype: str = "float32") -> Any:
+    values = rng.random(shape, np.float32)
+    values -= 0.5
+    return values.astype(jnp.dtype(dtype), copy=False)
+
+
+def short(count: int) -> str:
     if count >= 10**6:
         return f"{count // 10**6}M"
-    return f"{count // 1000}k" if count >= 1000 else str(count)
+    return f"{count // 1000}k" if count >= 10_000 else str(count)
+
+
+class Feature(NamedTuple):
+    """One batch's bags in one table."""
+
+    ids: Any  # [N] with offsets, and [B, L] without
+    offsets: Any
+    weights: Any
+
+    def closed_offsets(self) -> Any:
+        if self.offsets is not None:
+            return self.offsets
+        return np.arange(len(self.ids) + 1, dtype=np.int32) * self.ids.shape[1]
+
+
+class Data(NamedTuple):
+    tables: list[Any]
+    batches: list[list[Feature]]  # a feature for each table
+    targets: list[Any]  # shaped like each table's result; also the dense gradient's cotangent
 
 
 @dataclasses.dataclass(frozen=True)
-class Data:
-    table: NDArray[np.float32] | list[NDArray[np.float32]]
-    ids: NDArray[np.int32]  # a leading axis of BATCHES
-    cotangent: NDArray[np.float32]
+class Workload:
+    """Bags in one table, or in several of one width.
 
+    Attributes:
+        lengths: "fixed"; "ragged", with `bag_size` as the mean of about geometric lengths; or
+            "one huge", where one bag takes all the ids but 4 for each of the others.
+        weighted: whether there are per-sample weights, whose gradient is then computed too.
+        padded: whether a quarter of the ids are `padding_idx`.
+    """
 
-@dataclasses.dataclass(frozen=True)
-class BagWorkload:
-    rows: int
+    rows: int | tuple[int, ...]
     width: int
     bags: int
-    bag_size: int
+    bag_size: int | tuple[int, ...]
     distribution: str = "uniform"
+    mode: str = "sum"
+    dtype: str = "float32"
+    lengths: str = "fixed"
+    weighted: bool = False
+    padded: bool = False
+    title: str = ""
 
     def __str__(self) -> str:
-        return (
-            f"{_short(self.rows)} x {self.width}, {self.bags} x {self.bag_size} {self.distribution}"
-        )
+        if not isinstance(self.rows, int):
+            return self.title
+        notes = [
+            field.name if value is True else value
+            for field in dataclasses.fields(self)[4:]
+            if (value := getattr(self, field.name)) != field.default
+        ]
+        sizes = f"{short(self.rows)} x {self.width}, {self.bags} x {self.bag_size}"
+        return ", ".join([sizes, *notes])
 
     def data(self) -> Data:
         rng = np.random.default_rng(0)
+        shapes = np.column_stack([self.rows, self.bag_size]).tolist()
+        features = [self._features(rng, rows, size) for rows, size in shapes]
         return Data(
-            table=rng.standard_normal((self.rows, self.width), np.float32),
-            ids=draw_ids(rng, self.rows, (BATCHES, self.bags, self.bag_size), self.distribution),
-            cotangent=rng.standard_normal((self.bags, self.width), np.float32),
+            tables=[draw_floats(rng, (rows, self.width), self.dtype) for rows, _ in shapes],
+            batches=[list(batch) for batch in zip(*features, strict=True)],
+            targets=[draw_floats(rng, (self.bags, self.width), self.dtype) for _ in shapes],
         )
 
+    def _features(self, rng: np.random.Generator, rows: int, size: int) -> list[Feature]:
+        features = []
+        for ids in draw_ids(rng, rows, (BATCHES, self.bags, size), self.distribution):
+            if self.padded:  # at the ends of the bags, from none to half of each
+                ids[np.arange(size) >= rng.integers(size // 2, size + 1, (self.bags, 1))] = PADDING
+            offsets = None if self.lengths == "fixed" else self._offsets(rng, ids.size)
+            ids = ids if offsets is None else ids.ravel()
+            weights = rng.random(ids.shape, np.float32) if self.weighted else None
+            features.append(Feature(ids, offsets, weights))
+        return features
 
-@dataclasses.dataclass(frozen=True)
-class LookupWorkload:
-    rows: int
-    width: int
-    distribution: str = "uniform"
-    num_ids: int = 16384
-
-    def __str__(self) -> str:
-        return f"{_short(self.rows)} x {self.width}, {self.distribution}"
-
-    def data(self) -> Data:
-        bags = BagWorkload(self.rows, self.width, self.num_ids, 1, self.distribution).data()
-        return dataclasses.replace(bags, ids=bags.ids[..., 0])
-
-
-@dataclasses.dataclass(frozen=True)
-class MultiWorkload:
-    """Heights rise from 3 to `tallest` by a constant ratio, and widths from 1 to `widest`."""
-
-    tables: int
-    tallest: int
-    widest: int
-    samples: int
-
-    def __str__(self) -> str:
-        return (
-            f"{self.tables} tables up to {_short(self.tallest)} x {self.widest}, "
-            f"{self.samples} samples"
-        )
-
-    def data(self) -> Data:
-        rng = np.random.default_rng(0)
-        heights = np.geomspace(3, self.tallest, self.tables).round().astype(int)
-        widths = np.geomspace(1, self.widest, self.tables).round().astype(int)
-        ids = [draw_ids(rng, rows, (BATCHES, self.samples), "zipf") for rows in heights]
-        return Data(
-            table=[rng.standard_normal(s, np.float32) for s in zip(heights, widths, strict=True)],
-            ids=np.stack(ids, axis=-1),
-            cotangent=rng.standard_normal((self.samples, widths.sum()), np.float32),
-        )
+    def _offsets(self, rng: np.random.Generator, total: int) -> NDArray[np.int32]:
+        if self.lengths == "ragged":
+            ends = np.append(np.sort(rng.integers(total + 1, size=self.bags - 1)), total)
+        else:
+            lengths = np.full(self.bags, 4)
+            lengths[rng.integers(self.bags)] += total - lengths.sum()
+            ends = np.cumsum(lengths)
+        return np.append(0, ends).astype(np.int32)
 
 
-BAG_WORKLOADS = (
-    BagWorkload(1_000_000, 64, 2048, 32),
-    BagWorkload(1_000_000, 128, 2048, 32, "zipf"),
-    BagWorkload(200_000, 96, 256, 200, "zipf"),
-    BagWorkload(262_144, 512, 1024, 32),
-    BagWorkload(10_000, 16, 4096, 4),
+# MLPerf's DLRM-DCNv2: each table's height, and its ids a bag.
+_DLRM = (
+    *((40_000_000, 3), (39060, 2), (17295, 1), (7424, 2), (20265, 6), (3, 1), (7122, 1), (1543, 1)),
+    *((63, 1), (40_000_000, 7), (3067956, 3), (405282, 8), (10, 1), (2209, 6), (11938, 9)),
+    *((155, 5), (4, 1), (976, 1), (14, 1), (40_000_000, 12), (40_000_000, 100), (40_000_000, 27)),
+    *((590152, 10), (12973, 3), (108, 1), (36, 1)),
 )
 
-LOOKUP_WORKLOADS = tuple(
-    LookupWorkload(rows, width) for rows in (10, 1000, 30_000, 1_000_000) for width in (8, 64, 256)
+MAIN = (
+    Workload(1_000_000, 64, 2048, 32),
+    Workload(1_000_000, 128, 2048, 32, "zipf"),
+    Workload(200_000, 96, 256, 200, "zipf"),
+    Workload(262_144, 512, 1024, 32, weighted=True),
+    Workload(10_000, 16, 4096, 4),
+    Workload(500_000, 100, 2048, 32, "zipf", mode="mean", lengths="ragged"),
+    Workload(1_000_000, 128, 2048, 32, dtype="bfloat16"),
+    Workload(1_000_000, 128, 2048, 32, dtype="float16"),
+    Workload(1_000_000, 64, 2048, 32, mode="max"),
+    Workload(1_000_000, 64, 2048, 32, padded=True),
+    Workload(1_000_000, 64, 1, 32),
+    Workload(1_000_000, 64, 2048, 32, lengths="one huge"),
+    Workload(
+        rows=tuple(min(rows, 250_000) for rows, _ in _DLRM),
+        width=128,
+        bags=2048,
+        bag_size=tuple(size for _, size in _DLRM),
+        title="DLRM-DCNv2, 26 tables",
+    ),
 )
 
-MULTI_WORKLOADS = tuple(
-    MultiWorkload(tables, tallest, 32, samples)
-    for tables, tallest in ((10, 1000), (20, 100_000))
-    for samples in (256, 4096)
+# Widths from 1 to 1024, every other one with ragged bags, in tables of at most 256 MB.
+NEIGHBOURS = tuple(
+    Workload(min(1_000_000, 64_000_000 // width), width, 2048, 16, lengths=lengths)
+    for width, lengths in zip(
+        (1, 3, 8, 17, 33, 77, 200, 383, 1024), ("fixed", "ragged") * 5, strict=False
+    )
 )
