@@ -14,12 +14,14 @@ def code_of(page):
 
 
 def test_the_readme(tmp_path):
-    assert output_of("-c", code_of("README.md"), cwd=tmp_path) == "(100000, 64)\n"
+    code = code_of("README.md") + "print(*state[0].m.nonzero())"
+    assert output_of("-c", code, cwd=tmp_path) == "[ 4 17 99]\n"
 
 
-def test_the_reference():
+@pytest.mark.parametrize("page", ["reference", "sparse-training"])
+def test_the_manual(page):
     pytest.importorskip("flax")
-    code = code_of("docs/reference.md")
+    code = code_of(f"docs/{page}.md")
     assert "assert " in code
     exec(code, {})
 
