@@ -58,8 +58,9 @@ struct RunJob {
   Runs runs;
   Matrix out;  // zeros for unused runs
   Matrix tables[2];
-  const void* constants = nullptr;  // of the values' type; optional for kAdd
-  const uint32_t* seed = nullptr;   // if given, kAdd rounds to 16-bit types stochastically
+  const void* constants = nullptr;    // of the values' type; optional for kAdd
+  const uint32_t* seed = nullptr;     // if given, kAdd rounds to 16-bit types stochastically
+  const void* value_norms = nullptr;  // if given, kNorms need not read the row of a single entry
 };
 
 // totals[rows[i]] += amounts[i], in place, and out[i] = that new total, or zero for an unused run.

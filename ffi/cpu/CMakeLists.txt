@@ -10,7 +10,7 @@ target_link_libraries(embag_cpu PUBLIC embag_options Threads::Threads)
 function(embag_add_isa isa)
   add_library(embag_${isa} OBJECT
     kernels/copy.cc kernels/max.cc kernels/per_id.cc kernels/runs.cc kernels/scatter.cc
-    kernels/store.cc kernels/sum.cc)
+    kernels/store.cc kernels/sum.cc kernels/wide.cc)
   target_link_libraries(embag_${isa} PRIVATE embag_options)
   target_compile_definitions(embag_${isa} PRIVATE
     EMBAG_ISA=${isa} EMBAG_ISA_HEADER="ffi/cpu/simd/${isa}.h")

@@ -44,9 +44,9 @@ void Norms(Threads& threads, const BagOperands& bags, Buffer table, Result out, 
   IdNorms(MakeNormJob(bags, table, *out, p), threads);
 }
 
-void Counts(Threads&, const BagOperands& bags, Buffer height, Result out, Result scratch) {
+void Counts(Threads& threads, const BagOperands& bags, Buffer height, Result out, Result scratch) {
   const CountJob job = MakeIdCountJob(bags, height, *out);
-  IdCounts(job, ScratchFor(job.bags, *scratch));
+  IdCounts(job, ScratchFor(job.bags, *scratch), threads);
 }
 
 void Sizes(Threads&, const BagOperands& bags, Buffer height, Result out) {

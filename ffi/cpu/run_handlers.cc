@@ -11,9 +11,10 @@ namespace {
 
 using Buffers = std::vector<Buffer>;
 
-void Sort(Threads&, const Buffers& operands, const Buffers& results) {
+void Sort(Threads& threads, const Buffers& operands, const Buffers& results) {
   const SortJob job = MakeSortJob(operands, results);
-  SortEntries(job, Scratch(results.back(), (job.entries.size + 1) * kSortScratchBytesPerId));
+  SortEntries(job, Scratch(results.back(), (job.entries.size + 1) * kSortScratchBytesPerId),
+              threads);
 }
 
 template <Action kAction>

@@ -44,7 +44,7 @@ struct Kernels {
 
 #define EMBAG_DECLARE_KERNELS(isa)                                              \
   namespace isa {                                                               \
-  PoolKernel SumBags, MaxBags, CopyRows;                                        \
+  PoolKernel SumBags, SumWideBags, MaxBags, CopyRows;                           \
   ScatterKernel ScatterRows;                                                    \
   RowDotKernel RowDots;                                                         \
   NormKernel RowNorms;                                                          \

@@ -38,9 +38,12 @@ __attribute__((noinline)) void SumEntries(const Runs& runs, const Prefetcher<int
   });
 }
 
-// Calls consume(run, row, factor), and returns what a RunKernel does.
+// Calls consume(run, row, factor, source), and returns what a RunKernel does. The source is that
+// of a single entry, or else -1. `reads_singles` says whether the consumer reads such an entry's
+// row.
 template <typename Sum, typename Consume>
-EMBAG_INLINE int64_t ForRuns(const Runs& runs, RunRange range, Consume consume) {
+EMBAG_INLINE int64_t ForRuns(const Runs& runs, RunRange range, bool reads_singles,
+                             Consume consume) {
   const auto* values = static_cast<const Sum*>(runs.values.data);
   auto* staged = static_cast<Sum*>(range.staged);
   const Weights<Sum> weights(runs.entries.weights);
@@ -52,12 +55,14 @@ EMBAG_INLINE int64_t ForRuns(const Runs& runs, RunRange range, Consume consume) 
     const int64_t end = runs.Start(run + 1);
     const Sum* row = staged;
     Sum factor = 1;
+    int64_t source = -1;
     if (!runs.offsets) {
       row = values + run * runs.values.width;
     } else if (end - begin == 1 && !runs.gate &&
                static_cast<uint32_t>(runs.entries.sources[begin]) < runs.values.rows) {
-      prefetcher.Fetch(begin, 0);
-      row = values + runs.entries.sources[begin] * runs.values.width;
+      if (reads_singles) prefetcher.Fetch(begin, 0);
+      source = runs.entries.sources[begin];
+      row = values + source * runs.values.width;
       factor = weights[begin];
     } else if (end - begin <= kPieceIds) {
       (runs.gate ? SumEntries<Sum, true> : SumEntries<Sum, false>)(runs, prefetcher, begin, end,
@@ -65,7 +70,7 @@ EMBAG_INLINE int64_t ForRuns(const Runs& runs, RunRange range, Consume consume) 
     } else if (run != range.first || !range.first_is_staged) {
       return run;
     }
-    consume(run, row, factor);
+    consume(run, row, factor, source);
     begin = end;
   }
   return range.last;

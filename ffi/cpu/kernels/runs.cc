@@ -23,17 +23,20 @@ template <typename Sum, int N>
 int64_t Norms(const RunJob job, RunRange range) {
   const int64_t width = job.runs.values.width;
   const RowFolder<Sum, N> fold_row(width);
-  return ForRuns<Sum>(job.runs, range,
-                      [&](int64_t run, const Sum* sum, Sum factor) EMBAG_INLINE_LAMBDA {
-                        static_cast<Sum*>(job.out.data)[run] =
-                            __builtin_fabs(factor) * Norm(fold_row, sum, width, 2);
-                      });
+  return ForRuns<Sum>(
+      job.runs, range, !job.value_norms,
+      [&](int64_t run, const Sum* sum, Sum factor, int64_t source) EMBAG_INLINE_LAMBDA {
+        const bool known = job.value_norms && source >= 0;
+        const Sum norm = known ? static_cast<const Sum*>(job.value_norms)[source]
+                               : Norm(fold_row, sum, width, 2);
+        static_cast<Sum*>(job.out.data)[run] = __builtin_fabs(factor) * norm;
+      });
 }
 
 template <typename Sum>
 int64_t Sums(const RunJob job, RunRange range) {
-  return ForRuns<Sum>(job.runs, range,
-                      [&](int64_t run, const Sum* sum, Sum factor) EMBAG_INLINE_LAMBDA {
+  return ForRuns<Sum>(job.runs, range, true,
+                      [&](int64_t run, const Sum* sum, Sum factor, int64_t) EMBAG_INLINE_LAMBDA {
                         Sum* out = static_cast<Sum*>(job.out.data) + run * job.out.width;
                         factor *= ScaleOf<Sum>(job.runs, run);
                         ForColumns<kFullLanes<Sum>>(
@@ -50,8 +53,8 @@ int64_t Add(const RunJob job, RunRange range) {
   const Sum decay = job.constants ? *static_cast<const Sum*>(job.constants) : 0;
   const bool decays = decay != 0;  // A decay of 0 must not turn an infinite element into NaN.
   const uint32_t seed = kUnbiased ? *job.seed : 0;
-  return ForRuns<Sum>(job.runs, range,
-                      [&](int64_t run, const Sum* sum, Sum factor) EMBAG_INLINE_LAMBDA {
+  return ForRuns<Sum>(job.runs, range, true,
+                      [&](int64_t run, const Sum* sum, Sum factor, int64_t) EMBAG_INLINE_LAMBDA {
                         prefetcher.Fetch(run, 0);
                         const uint32_t id = job.runs.rows[run];
                         if (id >= table.rows) return;
@@ -88,7 +91,8 @@ int64_t Steps(const RunJob job, RunRange range) {
   const Prefetcher<uint32_t> prefetchers[] = {RowPrefetcher(job, job.tables[0], range),
                                               RowPrefetcher(job, job.tables[1], range)};
   return ForRuns<Sum>(
-      job.runs, range, [&](int64_t run, const Sum* sum, Sum factor) EMBAG_INLINE_LAMBDA {
+      job.runs, range, true,
+      [&](int64_t run, const Sum* sum, Sum factor, int64_t) EMBAG_INLINE_LAMBDA {
         EMBAG_UNROLL for (int s = 0; s < kStates; ++s) prefetchers[s].Fetch(run, 0);
         Sum* out = static_cast<Sum*>(job.out.data) + run * width;
         const uint32_t id = job.runs.rows[run];

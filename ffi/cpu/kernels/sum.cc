@@ -10,7 +10,10 @@ namespace {
 
 // Each pass over a wide row's tiles costs new trips to memory: on Zen 5, rows of 256 and 512 floats
 // took a third less time with 16 AVX-512 vectors in a tile than with 8.
-constexpr int kMaxSumVectors = kRegisters == 32 ? 16 : 12;
+constexpr int kMaxSumVectors = kRegisters == 32 ? 16 : 14;
+// Up to here, two passes over a bag are as fast as the kernel for wide rows.
+constexpr int64_t kMaxTiledBytes =
+    kMaxSumVectors * kVectorBytes > 512 ? kMaxSumVectors * kVectorBytes : 512;
 
 template <typename Ts, typename TileT, bool kGated>
 class SumReducer {
@@ -70,6 +73,7 @@ bool SumBags(const PoolJob& job, int64_t first, int64_t last) {
       return SumWith<true, 4>(types, job, first, last);
     });
   }
+  if (job.table.width * SizeOf(job.sum_type) > kMaxTiledBytes) return SumWideBags(job, first, last);
   return WithTypes(job.table.type, job.sum_type, job.bags, [&](auto types) {
     return SumWith<false, kMaxSumVectors>(types, job, first, last);
   });

@@ -49,9 +49,9 @@ void IdBags(const CountJob& job) {
   std::fill(job.out + bags.End(), job.out + bags.num_ids, job.bags.num_bags);
 }
 
-void IdCounts(const CountJob& job, void* scratch) {
+void IdCounts(const CountJob& job, void* scratch, Threads& threads) {
   std::fill_n(job.out, job.bags.num_ids, 0);
-  const Transposed transposed = Transpose(ValidOrEmpty(job.bags), scratch);
+  const Transposed transposed = Transpose(ValidOrEmpty(job.bags), scratch, threads);
   for (int64_t run = 0; run < transposed.num_runs; ++run) {
     const int32_t begin = transposed.offsets[run], end = transposed.offsets[run + 1];
     for (int64_t entry = begin; entry < end; ++entry) {

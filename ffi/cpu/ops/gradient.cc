@@ -45,8 +45,8 @@ void GatherWeights(const GradientJob& job, const Transposed& transposed) {
 }
 
 // The job whose table is the cotangent, whose ids are bags and whose bags are the table's rows.
-PoolJob TransposedJob(const GradientJob& job, void* scratch) {
-  const Transposed transposed = Transpose(job.bags, scratch);
+PoolJob TransposedJob(const GradientJob& job, void* scratch, Threads& threads) {
+  const Transposed transposed = Transpose(job.bags, scratch, threads);
   PoolJob pool;
   pool.bags.ids = transposed.bags;
   pool.bags.num_ids = transposed.num_entries;
@@ -144,7 +144,7 @@ void TableGradient(GradientJob job, void* scratch, Threads& threads) {
   job.bags = ValidOrEmpty(job.bags);
   if (AddWithoutSorting(job, scratch, threads)) return;
   PoolJob sums;
-  Clear(job.out, threads, [&] { sums = TransposedJob(job, scratch); });
+  Clear(job.out, threads, [&] { sums = TransposedJob(job, scratch, threads); });
   PoolSum(sums, threads);
 }
 

@@ -28,12 +28,12 @@ void MultiGradient(const MultiJob& job, void* scratch, Threads& threads);
 void PutRows(const PutJob& job);
 void RowDot(const RowDotJob& job, Threads& threads);
 void IdNorms(const NormJob& job, Threads& threads);
-void IdCounts(const CountJob& job, void* scratch);
+void IdCounts(const CountJob& job, void* scratch, Threads& threads);
 void BagSizes(const CountJob& job);
 void IdBags(const CountJob& job);
 
-void SortEntries(const SortJob& job, void* scratch);
-void ConsumeRuns(const RunJob& job, Threads& threads);
+void SortEntries(const SortJob& job, void* scratch, Threads& threads);
+void ConsumeRuns(RunJob job, Threads& threads);
 void Accumulate(const AccumulateJob& job, Threads& threads);
 
 }  // namespace embag

@@ -2,28 +2,47 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 namespace embag {
+namespace {
 
 // 2048 counters and as many lines being written stay in the first two cache levels.
 constexpr int kMaxDigitBits = 11;
+// On Zen 3, a pass over fewer keys than this ends before a second thread has paid for its waking.
+constexpr int64_t kMinKeysPerShare = 1 << 16;
 
-void SortByRow(uint64_t*& keys, uint64_t*& spare, int64_t count, int64_t num_rows) {
+}  // namespace
+
+void SortByRow(uint64_t*& keys, uint64_t*& spare, int64_t count, int64_t num_rows,
+               Threads& threads) {
   if (count < 2 || num_rows < 2) return;
   const int bits = 64 - __builtin_clzll(num_rows - 1);
   const int passes = (bits + kMaxDigitBits - 1) / kMaxDigitBits;
   const int digit_bits = (bits + passes - 1) / passes;
-  const uint32_t mask = (1u << digit_bits) - 1;
+  const uint32_t digits = 1u << digit_bits;
+  // A stable sort has one result, however many shares there are.
+  const int64_t shares = std::max<int64_t>(std::min(count / kMinKeysPerShare, threads.Count()), 1);
+  std::vector<uint32_t> places(shares * digits);
+
   for (int shift = 32; shift < 32 + bits; shift += digit_bits) {
-    const uint64_t* from = keys;
-    uint64_t* to = spare;
-    uint32_t next[1 << kMaxDigitBits];
-    std::fill_n(next, mask + 1, 0);
-    for (int64_t i = 0; i < count; ++i) ++next[from[i] >> shift & mask];
-    for (uint32_t digit = 0, start = 0; digit <= mask; ++digit) {
-      start += std::exchange(next[digit], start);
+    const auto for_keys = [&](auto visit) {
+      ParallelFor(threads, count * kBytesPerStep, shares, [&](int64_t share) {
+        const uint64_t *key = keys + count * share / shares,
+                       *end = keys + count * (share + 1) / shares;
+        uint32_t* own = &places[share * digits];
+        const uint32_t mask = digits - 1, by = shift;
+        for (; key != end; ++key) visit(*key, own[*key >> by & mask]++);
+      });
+    };
+    std::fill(places.begin(), places.end(), 0);
+    for_keys([](uint64_t, uint32_t) {});
+    for (uint32_t digit = 0, start = 0; digit < digits; ++digit) {
+      for (int64_t share = 0; share < shares; ++share) {
+        start += std::exchange(places[share * digits + digit], start);
+      }
     }
-    for (int64_t i = 0; i < count; ++i) to[next[from[i] >> shift & mask]++] = from[i];
+    for_keys([to = spare](uint64_t key, uint32_t place) { to[place] = key; });
     std::swap(keys, spare);
   }
 }

@@ -34,19 +34,7 @@ void StageLongRun(const Runs& runs, int64_t run, void* staged, Threads& threads)
   PoolSum(job, threads);
 }
 
-template <typename Sum>
-void AccumulateRange(const AccumulateJob job, int64_t first, int64_t last) {
-  auto* totals = static_cast<Sum*>(job.totals.data);
-  const auto* amounts = static_cast<const Sum*>(job.amounts);
-  for (int64_t run = first; run < last; ++run) {
-    const int64_t row = job.runs.rows[run];
-    static_cast<Sum*>(job.out)[run] = row < job.totals.rows ? totals[row] += amounts[run] : 0;
-  }
-}
-
-}  // namespace
-
-void ConsumeRuns(const RunJob& job, Threads& threads) {
+void Consume(const RunJob& job, Threads& threads) {
   const Runs& runs = job.runs;
   const int64_t count = runs.values.width == 0 ? 0 : CountOf(runs);
   AdviseHugePages(job.out.data, job.out.Bytes());
@@ -81,6 +69,36 @@ void ConsumeRuns(const RunJob& job, Threads& threads) {
       range.first_is_staged = true;
     }
   });
+}
+
+template <typename Sum>
+void AccumulateRange(const AccumulateJob job, int64_t first, int64_t last) {
+  auto* totals = static_cast<Sum*>(job.totals.data);
+  const auto* amounts = static_cast<const Sum*>(job.amounts);
+  for (int64_t run = first; run < last; ++run) {
+    const int64_t row = job.runs.rows[run];
+    static_cast<Sum*>(job.out)[run] = row < job.totals.rows ? totals[row] += amounts[run] : 0;
+  }
+}
+
+}  // namespace
+
+void ConsumeRuns(RunJob job, Threads& threads) {
+  // Where runs outnumber the values' rows, many are single entries that share those rows' norms.
+  const Matrix& values = job.runs.values;
+  std::unique_ptr<double[]> norms;
+  if (job.action == Action::kNorms && !job.runs.gate && CountOf(job.runs) > 2 * values.rows) {
+    norms.reset(new double[values.rows]);
+    auto count = static_cast<int32_t>(values.rows);
+    RunJob each;
+    each.runs.capacity = count;
+    each.runs.count = &count;
+    each.runs.values = values;
+    each.out = {norms.get(), values.type, count, 1};
+    Consume(each, threads);
+    job.value_norms = norms.get();
+  }
+  Consume(job, threads);
 }
 
 void Accumulate(const AccumulateJob& job, Threads& threads) {

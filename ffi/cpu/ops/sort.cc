@@ -8,35 +8,39 @@ namespace embag {
 namespace {
 
 template <typename T>
-void Permute(const void* from, const uint64_t* keys, int64_t count, int64_t size, T rest,
-             void* to) {
+void Permute(const void* from, const uint64_t* keys, int64_t count, int64_t size, void* to) {
   if (!from) return;
   auto* out = static_cast<T*>(to);
   for (int64_t i = 0; i < count; ++i) {
     out[i] = static_cast<const T*>(from)[static_cast<uint32_t>(keys[i])];
   }
-  std::fill(out + count, out + size, rest);
+  std::fill(out + count, out + size, 0);
 }
 
 }  // namespace
 
-void SortEntries(const SortJob& job, void* scratch) {
+void SortEntries(const SortJob& job, void* scratch, Threads& threads) {
   const Entries in = job.entries;
   const Runs out = job.out;
   auto* keys = static_cast<uint64_t*>(scratch);
   auto* spare = keys + in.size + 1;
+  // A key carries its source where that is all that the entry has, and otherwise its position.
+  const bool bare = !in.weights && !in.tags;
   int64_t count = 0;
   for (int64_t position = 0; position < in.size; ++position) {
     const uint32_t row = job.keys[position] - 1;
-    keys[count] = uint64_t{row} << 32 | position;
+    keys[count] =
+        uint64_t{row} << 32 | static_cast<uint32_t>(bare ? in.sources[position] : position);
     count += row < job.num_rows;
   }
-  SortByRow(keys, spare, count, job.num_rows);
+  SortByRow(keys, spare, count, job.num_rows, threads);
 
   // Branch-free, since run lengths are unpredictable: a slot is rewritten until a run claims it.
   int64_t runs = 0, previous = -1;
   for (int64_t entry = 0; entry < count; ++entry) {
     const int64_t row = keys[entry] >> 32;
+    const auto carried = static_cast<int32_t>(keys[entry]);
+    out.entries.sources[entry] = bare ? carried : in.sources[carried];
     out.offsets[runs] = entry;
     runs += row != previous;
     out.rows[runs - 1] = previous = row;
@@ -45,12 +49,12 @@ void SortEntries(const SortJob& job, void* scratch) {
   std::fill(out.rows + runs, out.rows + out.capacity, job.num_rows);
   std::fill(out.offsets + runs, out.offsets + out.capacity + 1, count);
 
-  Permute<int32_t>(in.sources, keys, count, in.size, -1, out.entries.sources);
-  Permute<int32_t>(in.tags, keys, count, in.size, 0, out.entries.tags);
+  std::fill(out.entries.sources + count, out.entries.sources + in.size, -1);
+  Permute<int32_t>(in.tags, keys, count, in.size, out.entries.tags);
   if (job.weight_type == Float::kF64) {
-    Permute<double>(in.weights, keys, count, in.size, 0, out.entries.weights);
+    Permute<double>(in.weights, keys, count, in.size, out.entries.weights);
   } else {
-    Permute<float>(in.weights, keys, count, in.size, 0, out.entries.weights);
+    Permute<float>(in.weights, keys, count, in.size, out.entries.weights);
   }
 }
 

@@ -23,7 +23,7 @@ int64_t MakeKeys(const Bags bags, uint64_t* keys, int32_t* bag_at) {
 
 }  // namespace
 
-Transposed Transpose(const Bags& bags, void* scratch) {
+Transposed Transpose(const Bags& bags, void* scratch, Threads& threads) {
   static_assert(kScratchBytesPerId == 2 * sizeof(uint64_t) + 4 * sizeof(int32_t));
   const int64_t slots = bags.End() + 1;
   auto* keys = static_cast<uint64_t*>(scratch);
@@ -35,7 +35,7 @@ Transposed Transpose(const Bags& bags, void* scratch) {
 
   const int64_t count =
       bags.wide_ids ? MakeKeys<int64_t>(bags, keys, bag_at) : MakeKeys<int32_t>(bags, keys, bag_at);
-  SortByRow(keys, spare, count, bags.num_rows);
+  SortByRow(keys, spare, count, bags.num_rows, threads);
 
   // Branch-free, since run lengths are unpredictable: a slot is rewritten until a run claims it.
   int64_t runs = 0, previous = -1;

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "ffi/common/types.h"
+#include "ffi/cpu/parallel.h"
 
 namespace embag {
 
@@ -21,6 +22,6 @@ struct Transposed {
 };
 
 // Needs valid offsets.
-Transposed Transpose(const Bags& bags, void* scratch);
+Transposed Transpose(const Bags& bags, void* scratch, Threads& threads);
 
 }  // namespace embag
