@@ -19,7 +19,7 @@ class Prefetcher {
         bytes_(bytes),
         distance_(Distance(bytes)),
         stop_(table.Bytes() <= kCachedBytes ? INT64_MIN : end - distance_),
-        straddles_((table_ | row_bytes_) % kLineBytes != 0) {
+        straddles_(Straddles(table_, row_bytes_, bytes)) {
     for (int64_t position = begin - distance_; position < begin && position < stop_; ++position) {
       Fetch(position, 0);
     }
@@ -29,7 +29,13 @@ class Prefetcher {
   // of any address is harmless. kBytes, if given, is a bound on `bytes` that unrolls the loop.
   template <int64_t kBytes = 0>
   EMBAG_INLINE void Fetch(int64_t position, int64_t first_byte) const {
-    if (position >= stop_) return;
+    if (position < stop_) FetchBeforeStop<kBytes>(position, first_byte);
+  }
+
+  EMBAG_INLINE int64_t Stop() const { return stop_; }
+
+  template <int64_t kBytes>
+  EMBAG_INLINE void FetchBeforeStop(int64_t position, int64_t first_byte) const {
     const auto id = static_cast<uintptr_t>(ids_[position + distance_]);
     const uintptr_t start = table_ + id * row_bytes_ + first_byte;
     if constexpr (kBytes > 0) {
@@ -47,11 +53,17 @@ class Prefetcher {
   // Prefetching from a table that fits the second-level cache costs 10%.
   static constexpr int64_t kCachedBytes = kDeep ? 1 << 20 : 1 << 18;
   // Time falls until about this much, or 64 rows, is in flight, and on Zen 3 rises again after it.
-  static constexpr int64_t kBytesInFlight = kDeep ? 16384 : 4096;
+  static constexpr int64_t kBytesInFlight = kDeep ? 16384 : 8192;
 
   EMBAG_INLINE static int64_t Distance(int64_t bytes) {
     const int64_t rows = kBytesInFlight / (bytes > 0 ? bytes : 1);
     return rows < 2 ? 2 : rows > 64 ? 64 : rows;
+  }
+
+  // Whether a read may end in one more line than its length fills.
+  EMBAG_INLINE static bool Straddles(uintptr_t table, uintptr_t row_bytes, int64_t bytes) {
+    const uintptr_t starts = table | row_bytes | kLineBytes, alignment = starts & -starts;
+    return static_cast<uintptr_t>((bytes - 1) % kLineBytes) >= alignment;
   }
 
   EMBAG_INLINE static void Line(uintptr_t address) {

@@ -11,7 +11,8 @@
 
 namespace embag::EMBAG_ISA {
 
-template <typename Ts, typename TileT, typename Reducer>
+// With kPadded false, no id inside the table may be padding.
+template <typename Ts, typename TileT, typename Reducer, bool kPadded = true>
 __attribute__((noinline)) bool ReduceBags(const PoolJob& shared, int64_t first, int64_t last) {
   using Element = typename Ts::Element;
   const PoolJob job = shared;  // A local copy cannot alias the stores, so it stays in registers.
@@ -28,17 +29,23 @@ __attribute__((noinline)) bool ReduceBags(const PoolJob& shared, int64_t first, 
     const int64_t end = job.bags.Begin(bag + 1);
     for (int64_t column = 0;;) {
       Reducer reducer(job, tile);
-      for (int64_t position = begin; position < end; ++position) {
-        prefetcher.template Fetch<TileT::kCapacity * sizeof(Element)>(position,
-                                                                      column * sizeof(Element));
+      const auto add = [&](int64_t position) EMBAG_INLINE_LAMBDA {
         const int64_t id = ids[position];
-        if (__builtin_expect(!job.bags.Counts(id), 0)) {
+        if (__builtin_expect(kPadded ? job.bags.Counts(id) : job.bags.InRange(id), 1)) {
+          const int64_t element = id * job.table.stride + column;
+          reducer.Add(table + element, element, position, position - begin);
+        } else {
           bad |= job.bags.IsBad(id);
-          continue;
         }
-        const int64_t element = id * job.table.stride + column;
-        reducer.Add(table + element, element, position, position - begin);
+      };
+      int64_t position = begin;
+      for (const int64_t stop = end < prefetcher.Stop() ? end : prefetcher.Stop(); position < stop;
+           ++position) {
+        prefetcher.template FetchBeforeStop<TileT::kCapacity * sizeof(Element)>(
+            position, column * sizeof(Element));
+        add(position);
       }
+      for (; position < end; ++position) add(position);
       reducer.Finish(bag, column);
       // The last tile overlaps the one before it, as the last vector does within a tile.
       const int64_t last_column = width - tile.columns;

@@ -11,11 +11,13 @@ namespace {
 // Each pass over a wide row's tiles costs new trips to memory: on Zen 5, rows of 256 and 512 floats
 // took a third less time with 16 AVX-512 vectors in a tile than with 8.
 constexpr int kMaxSumVectors = kRegisters == 32 ? 16 : 14;
-// Up to here, two passes over a bag are as fast as the kernel for wide rows.
-constexpr int64_t kMaxTiledBytes =
-    kMaxSumVectors * kVectorBytes > 512 ? kMaxSumVectors * kVectorBytes : 512;
+// Up to here, passes over a bag are as fast on Zen 3 as the kernel for wide rows.
+constexpr int64_t kMaxTiledBytes = 1024;
 
-template <typename Ts, typename TileT, bool kGated>
+// Bare sums have no weights and no padding row, which saves a third of the instructions for an id.
+enum class Terms { kBare, kWeighted, kGated };
+
+template <typename Ts, typename TileT, Terms kTerms>
 class SumReducer {
   using Sum = typename Ts::Sum;
   static constexpr int N = TileT::kLanes;
@@ -31,7 +33,9 @@ class SumReducer {
                         int64_t /*rank*/) {
     EMBAG_UNROLL for (int v = 0; v < TileT::kVectors; ++v) {
       const V values = BitCast<V>(Load<Sum, N>(row + tile_.Offset(v)));
-      if constexpr (kGated) {
+      if constexpr (kTerms == Terms::kBare) {
+        sums_[v] += values;
+      } else if constexpr (kTerms == Terms::kGated) {
         const auto gate = LoadLaneInts<Sum, N>(job_.gate + element + tile_.Offset(v));
         sums_[v] += gate == job_.ranks[position] ? weights_[position] * values : V{};
       } else {
@@ -57,11 +61,12 @@ class SumReducer {
   V sums_[TileT::kVectors];
 };
 
-template <bool kGated, int kMaxVectors, typename Ts>
+template <Terms kTerms, int kMaxVectors, typename Ts>
 bool SumWith(Ts, const PoolJob& job, int64_t first, int64_t last) {
   return WithTile<Ts, kMaxVectors>(job.table.width, [&](auto tile) {
     using TileT = decltype(tile);
-    return ReduceBags<Ts, TileT, SumReducer<Ts, TileT, kGated>>(job, first, last);
+    return ReduceBags<Ts, TileT, SumReducer<Ts, TileT, kTerms>, kTerms != Terms::kBare>(job, first,
+                                                                                        last);
   });
 }
 
@@ -70,12 +75,17 @@ bool SumWith(Ts, const PoolJob& job, int64_t first, int64_t last) {
 bool SumBags(const PoolJob& job, int64_t first, int64_t last) {
   if (job.gate) {  // Only transposed bags are gated, and their ids are 32-bit.
     return WithFloatTypes<int32_t>(job.table.type, job.sum_type, [&](auto types) {
-      return SumWith<true, 4>(types, job, first, last);
+      return SumWith<Terms::kGated, 4>(types, job, first, last);
     });
   }
   if (job.table.width * SizeOf(job.sum_type) > kMaxTiledBytes) return SumWideBags(job, first, last);
   return WithTypes(job.table.type, job.sum_type, job.bags, [&](auto types) {
-    return SumWith<false, kMaxSumVectors>(types, job, first, last);
+    using Ts = decltype(types);
+    if constexpr (sizeof(typename Ts::Sum) == 4 && sizeof(typename Ts::Id) == 4) {
+      if (!job.weights && !job.bags.InRange(job.bags.padding))
+        return SumWith<Terms::kBare, kMaxSumVectors>(types, job, first, last);
+    }
+    return SumWith<Terms::kWeighted, kMaxSumVectors>(types, job, first, last);
   });
 }
 
