@@ -27,7 +27,7 @@ pytestmark = needs_kernels
 
 # Between them, these give each instruction set every count of vectors in a tile, partial last
 # vectors, and several tiles.
-WIDTHS = [*range(1, 10), *range(12, 68, 4), 17, *range(71, 260, 8), 256, 257, 515]
+WIDTHS = [*range(1, 10), *range(12, 68, 4), 17, *range(71, 260, 8), 256, 257, 515, 2051]
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -40,7 +40,8 @@ def test_every_width(isa, rng, width):
         check_against_oracle(
             table, *bags, cotangent, weights, compare=assert_rounded_once, mode="sum"
         )
-        check_against_oracle(table, *bags, cotangent, compare=assert_rounded_once, mode="max")
+        for mode in ("max", "sum"):
+            check_against_oracle(table, *bags, cotangent, compare=assert_rounded_once, mode=mode)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -74,6 +75,7 @@ def test_long_bags_and_hot_rows_are_pooled_in_pieces(isa, rng, mode, dtype):
         pytest.param(30_000, 23, "float32", id="in place"),
         pytest.param(1500, 131, "float32", id="one sorting pass"),
         pytest.param(200_000, 23, "bfloat16", id="two sorting passes"),
+        pytest.param(200_000, 27, "float32", id="page by page"),
         pytest.param(4_200_000, 1, "float32", id="three sorting passes"),
     ],
 )
@@ -95,6 +97,27 @@ def test_each_way_to_the_tables_gradient(isa, rng, rows, width, dtype, weighted)
         table = jnp.zeros((rows, width), dtype)
         _, got, _ = bag_and_gradients(table, *bags, cotangent, weights, mode="sum")
     assert_equal(got, want.astype(got.dtype))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(8000, 301), (5, 700_001)])
+def test_rows_across_the_borders_of_pages(isa, rng, rows, width):
+    cotangent = small_integers(rng, (rows, width))
+    _, got, _ = bag_and_gradients(cotangent, np.arange(rows)[:, None], None, cotangent, mode="max")
+    assert_equal(got, cotangent)
+
+
+def test_a_sort_on_several_threads(rng):
+    ids = rng.integers(5000, size=(2000, 100))
+    gradient = je.sparse_grad(lambda t: je.embedding_bag(t, ids, mode="sum")[:, 0] @ ids[:, 0])
+    want = np.bincount(ids.ravel(), np.repeat(ids[:, 0], 100), 5000)
+    assert_equal(gradient(jnp.zeros((5000, 1))).todense()[:, 0], want)
+
+
+def test_wide_rows_in_bags_of_every_length(isa, rng):
+    table, cotangent = small_integers(rng, (2, 20, 263))
+    ids, offsets = rng.integers(20, size=190), np.append(0, np.cumsum(np.arange(20)))
+    ids[100] = -1
+    check_against_oracle(table, ids, offsets, cotangent, mode="mean", padding_idx=3)
 
 
 def test_row_dots_split_across_tasks(isa, rng):

@@ -18,6 +18,8 @@ namespace {
 // clearing kClearedBytesPerId of the result, which the sort runs beside.
 constexpr int64_t kNarrowBytes = 256;
 constexpr int64_t kClearedBytesPerId = 256;
+// Beside a result this large, the sort is too short to be worth running during the clearing.
+constexpr int64_t kSortFirstBytesPerId = 1024;
 // A copy of the table takes at least this many ids, and wide rows need this many copies to keep
 // the threads as busy as the sorted sums do.
 constexpr int64_t kMinIdsPerCopy = 2048;
@@ -71,20 +73,56 @@ PoolJob TransposedJob(const GradientJob& job, void* scratch, Threads& threads) {
   return pool;
 }
 
-// Clears the result, a huge page a task so that no two threads wait on the same page fault, and
-// runs `beside` meanwhile.
+// A result as the huge pages that it lies in. With a page a task, no two threads wait on one fault.
+class Pages {
+ public:
+  explicit Pages(const Matrix& out)
+      : out_(out), lead_(reinterpret_cast<uintptr_t>(out.data) % kHugePageBytes) {
+    AdviseHugePages(out.data, out.Bytes());
+  }
+  int64_t Count() const { return (lead_ + out_.Bytes() + kHugePageBytes - 1) / kHugePageBytes; }
+  int64_t FirstByte(int64_t page) const {
+    return std::clamp<int64_t>(page * kHugePageBytes - lead_, 0, out_.Bytes());
+  }
+  void Clear(int64_t page) const {
+    std::memset(out_.Row(0) + FirstByte(page), 0, FirstByte(page + 1) - FirstByte(page));
+  }
+
+ private:
+  Matrix out_;
+  int64_t lead_;
+};
+
+// Clears the result, and runs `beside` meanwhile.
 template <typename F>
 void Clear(const Matrix& out, Threads& threads, F beside) {
-  const int64_t bytes = out.Bytes();
-  AdviseHugePages(out.data, bytes);
-  const int64_t lead = reinterpret_cast<uintptr_t>(out.data) % kHugePageBytes;
-  const int64_t pages = (lead + bytes + kHugePageBytes - 1) / kHugePageBytes;
-  ParallelFor(threads, bytes, 1 + pages, [&](int64_t task) {
-    if (task == 0) return beside();
-    const int64_t begin = std::max<int64_t>((task - 1) * kHugePageBytes - lead, 0);
-    const int64_t end = std::min(task * kHugePageBytes - lead, bytes);
-    std::memset(static_cast<char*>(out.data) + begin, 0, end - begin);
+  const Pages pages(out);
+  ParallelFor(threads, out.Bytes(), 1 + pages.Count(),
+              [&](int64_t task) { task == 0 ? beside() : pages.Clear(task - 1); });
+}
+
+// Does the part of a transposed job that writes rows [first, last).
+void SumRows(PoolJob job, int64_t first, int64_t last, Threads& threads) {
+  const uint32_t *rows = job.out_rows, *end = rows + job.bags.num_bags;
+  job.out_rows = std::lower_bound(rows, end, first);
+  job.bags.offsets += job.out_rows - rows;
+  job.bags.num_bags = std::lower_bound(job.out_rows, end, last) - job.out_rows;
+  PoolSumInOrder(job, threads);
+}
+
+// Writes each page's sums just after clearing it, while it is still in the cache.
+void ClearAndSum(const PoolJob& sums, Threads& threads) {
+  const Pages pages(sums.out);
+  const int64_t size = sums.out.RowBytes();
+  const auto row_at = [&](int64_t page) { return pages.FirstByte(page) / size; };
+  const auto row_after = [&](int64_t page) { return (pages.FirstByte(page) + size - 1) / size; };
+  ParallelFor(threads, sums.out.Bytes(), pages.Count(), [&](int64_t page) {
+    pages.Clear(page);
+    SumRows(sums, row_after(page), row_at(page + 1), threads);
   });
+  // The rows that lie across a border.
+  for (int64_t page = 1; page < pages.Count(); ++page)
+    SumRows(sums, row_at(page), row_after(page), threads);
 }
 
 // Each share of the ids adds into its own copy of the table, and the copies are summed in order.
@@ -143,6 +181,9 @@ void TableGradient(GradientJob job, void* scratch, Threads& threads) {
   if (job.out.Bytes() == 0) return;
   job.bags = ValidOrEmpty(job.bags);
   if (AddWithoutSorting(job, scratch, threads)) return;
+  if (job.out.Bytes() > job.bags.End() * kSortFirstBytesPerId) {
+    return ClearAndSum(TransposedJob(job, scratch, threads), threads);
+  }
   PoolJob sums;
   Clear(job.out, threads, [&] { sums = TransposedJob(job, scratch, threads); });
   PoolSum(sums, threads);

@@ -10,7 +10,7 @@ namespace embag {
 
 struct OffsetSummary {
   bool valid;       // they start at 0, never decrease and do not pass the ids
-  int64_t longest;  // the most ids in a bag, if valid
+  int64_t longest;  // the most ids in a bag, if they never decrease
 };
 
 inline OffsetSummary Summarize(const Bags& bags) {

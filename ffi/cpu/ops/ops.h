@@ -21,6 +21,8 @@ inline constexpr int64_t kMultiScratchBytesPerId = kScratchBytesPerId + sizeof(i
 inline constexpr int64_t kSortScratchBytesPerId = 16;
 
 void PoolSum(const PoolJob& job, Threads& threads);
+// For offsets that are known to be in order, and that need not start at 0.
+void PoolSumInOrder(const PoolJob& job, Threads& threads);
 void PoolMax(const PoolJob& job, Threads& threads);
 void TableGradient(GradientJob job, void* scratch, Threads& threads);
 void MultiLookup(const MultiJob& job, Threads& threads);

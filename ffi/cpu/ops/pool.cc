@@ -115,10 +115,9 @@ bool OnlyCopies(const PoolJob& job) {
          job.table.type == job.out.type;
 }
 
-void Pool(const PoolJob& job, bool is_max, Threads& threads) {
+void Pool(const PoolJob& job, bool is_max, OffsetSummary offsets, Threads& threads) {
   const Bags& bags = job.bags;
   if (bags.num_bags == 0 || job.out.width == 0) return;
-  const OffsetSummary offsets = Summarize(bags);
   if (!offsets.valid) {
     FillNaN(job.out.data, job.out.Bytes());
     if (job.winners) std::fill_n(job.winners, job.out.rows * job.out.width, -1);
@@ -131,11 +130,11 @@ void Pool(const PoolJob& job, bool is_max, Threads& threads) {
   LongBags long_bags(job, kernel, is_max, offsets.longest);
 
   // Ranges of bags get equal shares of the ids and bags together.
-  const int64_t steps = bags.End() + bags.num_bags;
+  const int64_t steps = bags.End() - bags.Begin(0) + bags.num_bags;
   const int64_t bytes = steps * (job.table.RowBytes() + kBytesPerStep);
   const int64_t ranges = TaskCount(threads, bytes);
   const auto range_start = [&](int64_t range) {
-    const int64_t share = steps * range / ranges;
+    const int64_t share = bags.Begin(0) + steps * range / ranges;
     return FirstOf(bags.num_bags, [&](int64_t bag) { return bags.Begin(bag) + bag >= share; });
   };
   const auto pool_range = [&](int64_t range) {
@@ -159,8 +158,16 @@ void Pool(const PoolJob& job, bool is_max, Threads& threads) {
 
 }  // namespace
 
-void PoolSum(const PoolJob& job, Threads& threads) { Pool(job, false, threads); }
+void PoolSum(const PoolJob& job, Threads& threads) {
+  Pool(job, false, Summarize(job.bags), threads);
+}
 
-void PoolMax(const PoolJob& job, Threads& threads) { Pool(job, true, threads); }
+void PoolSumInOrder(const PoolJob& job, Threads& threads) {
+  Pool(job, false, {true, Summarize(job.bags).longest}, threads);
+}
+
+void PoolMax(const PoolJob& job, Threads& threads) {
+  Pool(job, true, Summarize(job.bags), threads);
+}
 
 }  // namespace embag
