@@ -32,7 +32,7 @@ $(BIN)/pip:
 
 # An editable install: Python changes show at once, and C++ changes on the next make.
 $(VENV)/built: pyproject.toml CMakeLists.txt ffi/cpu/CMakeLists.txt $(CXX_SOURCES) | $(BIN)/pip
-	@echo "Building the kernels, which takes a minute or two."
+	@echo "Building the kernels, which takes a few minutes."
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import jax
 import torch
 
-from benchmarks import accuracy, bags, lookups, machine, plot, workloads
+from benchmarks import accuracy, bags, lookups, machine, memory, plot, workloads
 from benchmarks.contenders import Task
 from benchmarks.report import RATIO, Table
 from benchmarks.timing import Effort
 
-_SUITES = ("main", "neighbours", "scaling", "lookups", "skew", "multi", "multiply")
+_SUITES = ("main", "neighbours", "scaling", "memory", "lookups", "skew", "multi", "multiply")
 
 
 def _arguments() -> argparse.Namespace:
@@ -57,6 +57,7 @@ def main() -> None:
         "main": of_bags("main", workloads.MAIN[:5] if brief else workloads.MAIN),
         "neighbours": of_bags("neighbours", workloads.NEIGHBOURS),
         "scaling": bags.run_scaling,
+        "memory": memory.run,
         "lookups": lookups.run_single,
         "skew": lookups.run_skewed,
         "multi": lookups.run_multi,

@@ -37,19 +37,23 @@ class Contender:
     Attributes:
         call: takes the number of a batch, and returns once the work is done.
         outcome: takes what the first call returned, and gives the arrays that all must agree on.
+        reserved_megabytes: what XLA says that a call allocates.
     """
 
     call: Callable[[int], Any]
     outcome: Callable[[Any], list[Any]] = jax.tree.leaves
     compile_seconds: float | None = None
+    reserved_megabytes: float = 0
 
 
-def compile_fresh(function: Any, *args: Any) -> float:
-    """The seconds that tracing and compiling a jitted function take, with nothing cached."""
+def compile_fresh(function: Any, *args: Any) -> dict[str, Any]:
+    """A `Contender`'s last two fields, for a jitted function, with nothing cached."""
     jax.clear_caches()
     start = time.perf_counter()
-    function.lower(*args).compile()
-    return time.perf_counter() - start
+    program = function.lower(*args).compile()
+    seconds, memory = time.perf_counter() - start, program.memory_analysis()
+    fresh = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return {"compile_seconds": seconds, "reserved_megabytes": fresh / 1e6}
 
 
 def check_agreement(contenders: Mapping[str, Contender], tolerance: float) -> None:

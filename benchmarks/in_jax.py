@@ -111,7 +111,7 @@ def _lookup(model: Model, task: Task, data: Data) -> Contender:
         results[0].block_until_ready()  # A program's results are all ready at once.
         return results
 
-    return Contender(call, compile_seconds=compile_fresh(run, *calls[0]))
+    return Contender(call, **compile_fresh(run, *calls[0]))
 
 
 def _step(model: Model, task: Task, data: Data, value_and_grad: Any) -> Contender:
@@ -141,7 +141,7 @@ def _step(model: Model, task: Task, data: Data, value_and_grad: Any) -> Contende
         # NumPy would go on sharing a table's memory, and so prevent its donation.
         return movements([*map(jnp.copy, carried[0])], data) + jax.tree.leaves(weight_grads)
 
-    return Contender(call, outcome, compile_fresh(step, *carried, batches[0], targets))
+    return Contender(call, outcome, **compile_fresh(step, *carried, batches[0], targets))
 
 
 def ours(task: Task, workload: Workload, data: Data) -> dict[str, Contender]:

@@ -49,14 +49,13 @@ def measure(
     check_agreement(contenders, tolerance)
     times = race({name: contender.call for name, contender in contenders.items()}, effort)
     best = {name.partition("/")[0]: name for name in sorted(times, key=lambda x: -times[x])}
-    return {
-        library: Result(
-            times[name],
-            machine.peak_megabytes(contenders[name].call),
-            contenders[name].compile_seconds,
-        )
-        for library, name in best.items()
-    }
+    results = {}
+    for library, name in best.items():
+        # Pages that the allocator keeps between calls do not show in the resident size.
+        peak, own = machine.peak_megabytes(contenders[name].call), contenders[name]
+        peak = None if peak is None else max(peak, own.reserved_megabytes)
+        results[library] = Result(times[name], peak, own.compile_seconds)
+    return results
 
 
 def time_table(

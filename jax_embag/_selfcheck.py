@@ -85,7 +85,9 @@ def _step(name: str, table: jax.Array, weights: jax.Array, ids: jax.Array) -> An
 
 def _run(name: str, operands: Any) -> list[jax.Array]:
     function = functools.partial(_step if name in STEPS else _with_gradients, name)
-    return jax.tree.leaves(jax.jit(function)(*operands))
+    # Optimizing the pure-JAX path would take most of the time.
+    quick = {"xla_backend_optimization_level": 0}
+    return jax.tree.leaves(jax.jit(function, compiler_options=quick)(*operands))
 
 
 def failures(device: Any, dtype: DType) -> Iterator[str]:

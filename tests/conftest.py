@@ -1,9 +1,14 @@
+import importlib.metadata
 import os
 
-# Compiling thousands of tiny programs is most of the suite's time, and these flags cut it by a
-# third. They do not affect the kernels, and the tests that start a process run without them.
+# Compiling thousands of tiny programs is most of the suite's time, and these flags halve it.
+# They do not affect the kernels. Tests that inspect a compiled program get XLA's usual fusions, and
+# those that start a process run without any flag. Later releases do not know the last one.
 os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    + " --xla_cpu_use_fusion_emitters=false"
+    * importlib.metadata.version("jaxlib").startswith("0.10."),
 )
 
 import jax

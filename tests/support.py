@@ -111,7 +111,9 @@ def check_against_oracle(
 
 
 def compiled(function, *args, **jit_options):
-    return jax.jit(function, **jit_options).lower(*args).compile()
+    flag = "xla_cpu_use_fusion_emitters"
+    options = {flag: True} if flag in os.environ["XLA_FLAGS"] else None
+    return jax.jit(function, **jit_options).lower(*args).compile(options)
 
 
 def kernels_called(function, *args):
