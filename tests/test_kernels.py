@@ -76,7 +76,7 @@ def test_long_bags_and_hot_rows_are_pooled_in_pieces(isa, rng, mode, dtype):
         pytest.param(1500, 131, "float32", id="one sorting pass"),
         pytest.param(200_000, 23, "bfloat16", id="two sorting passes"),
         pytest.param(200_000, 27, "float32", id="page by page"),
-        pytest.param(4_200_000, 1, "float32", id="three sorting passes"),
+        pytest.param(17_000_000, 1, "float32", id="three sorting passes"),
     ],
 )
 @pytest.mark.parametrize("weighted", [False, True])

@@ -7,8 +7,8 @@
 namespace embag {
 namespace {
 
-// 2048 counters and as many lines being written stay in the first two cache levels.
-constexpr int kMaxDigitBits = 11;
+// 4096 counters and as many lines being written stay in the first two cache levels.
+constexpr int kMaxDigitBits = 12;
 // On Zen 3, a pass over fewer keys than this ends before a second thread has paid for its waking.
 constexpr int64_t kMinKeysPerShare = 1 << 16;
 

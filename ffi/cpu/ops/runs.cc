@@ -11,6 +11,8 @@
 namespace embag {
 namespace {
 
+constexpr int64_t kTotalsAhead = 64;
+
 int64_t CountOf(const Runs& runs) { return std::clamp<int64_t>(*runs.count, 0, runs.capacity); }
 
 // Sums one run on all the threads.
@@ -76,6 +78,8 @@ void AccumulateRange(const AccumulateJob job, int64_t first, int64_t last) {
   auto* totals = static_cast<Sum*>(job.totals.data);
   const auto* amounts = static_cast<const Sum*>(job.amounts);
   for (int64_t run = first; run < last; ++run) {
+    const uintptr_t later = job.runs.rows[std::min(run + kTotalsAhead, last - 1)] * sizeof(Sum);
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(totals) + later));
     const int64_t row = job.runs.rows[run];
     static_cast<Sum*>(job.out)[run] = row < job.totals.rows ? totals[row] += amounts[run] : 0;
   }
