@@ -8,6 +8,7 @@ import numpy as np
 
 DType: TypeAlias = np.dtype[Any]
 HostArray: TypeAlias = np.ndarray[Any, Any]
+Arrays: TypeAlias = Sequence[jax.Array]
 AnyArray: TypeAlias = jax.Array | HostArray
 # Lists, and anything else that NumPy can read, are accepted wherever an array is.
 ArrayInput: TypeAlias = jax.typing.ArrayLike | Sequence[Any]

@@ -1,6 +1,4 @@
 // The handlers of lookups and their dense gradients.
-#include <vector>
-
 #include "ffi/common/operands.h"
 #include "ffi/cpu/binding.h"
 #include "ffi/cpu/handlers.h"
@@ -60,17 +58,13 @@ void Put(Threads&, const BagOperands& bags, Buffer table, Buffer rows, Result ou
 }
 
 void Multi(Threads& threads, Buffer ids, ffi::RemainingArgs rest, Result out, bool poison) {
-  std::vector<Buffer> tables;
-  for (size_t i = 0; i < rest.size(); ++i) tables.push_back(ValueOf(rest.get<Buffer>(i)));
-  MultiLookup(MakeMultiJob(ids, tables, *out, poison), threads);
+  MultiLookup(MakeMultiJob(ids, BuffersOf(rest), *out, poison), threads);
 }
 
 void MultiTranspose(Threads& threads, Buffer ids, Buffer cotangent, Result scratch,
                     ffi::RemainingRets rest) {
-  std::vector<Buffer> tables;
-  for (size_t i = 0; i < rest.size(); ++i) tables.push_back(*ValueOf(rest.get<Buffer>(i)));
-  const MultiJob job = MakeMultiJob(ids, tables, cotangent, false);
-  const int64_t bytes = tables.size() * (job.joined.rows + 1) * kMultiScratchBytesPerId;
+  const MultiJob job = MakeMultiJob(ids, BuffersOf(rest), cotangent, false);
+  const int64_t bytes = job.tables.size() * (job.joined.rows + 1) * kMultiScratchBytesPerId;
   MultiGradient(job, Scratch(*scratch, bytes), threads);
 }
 

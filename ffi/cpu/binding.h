@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "ffi/common/buffers.h"
 #include "ffi/cpu/parallel.h"
@@ -29,6 +30,18 @@ template <typename T>
 T ValueOf(ffi::ErrorOr<T> decoded) {
   if (decoded.has_error()) throw std::invalid_argument(decoded.error().message());
   return decoded.value();
+}
+
+inline std::vector<Buffer> BuffersOf(ffi::RemainingArgs args) {
+  std::vector<Buffer> buffers;
+  for (size_t i = 0; i < args.size(); ++i) buffers.push_back(ValueOf(args.get<Buffer>(i)));
+  return buffers;
+}
+
+inline std::vector<Buffer> BuffersOf(ffi::RemainingRets rets) {
+  std::vector<Buffer> buffers;
+  for (size_t i = 0; i < rets.size(); ++i) buffers.push_back(*ValueOf(rets.get<Buffer>(i)));
+  return buffers;
 }
 
 // An exception that reached XLA would end the process.

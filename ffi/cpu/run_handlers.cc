@@ -33,10 +33,7 @@ void After(Threads&, ffi::RemainingArgs, ffi::ResultBufferR0<ffi::F32> one) {
 
 template <auto kOperation>
 void OnLists(Threads& threads, ffi::RemainingArgs args, ffi::RemainingRets rets) {
-  Buffers operands, results;
-  for (size_t i = 0; i < args.size(); ++i) operands.push_back(ValueOf(args.get<Buffer>(i)));
-  for (size_t i = 0; i < rets.size(); ++i) results.push_back(*ValueOf(rets.get<Buffer>(i)));
-  kOperation(threads, operands, results);
+  kOperation(threads, BuffersOf(args), BuffersOf(rets));
 }
 
 template <auto kOperation>

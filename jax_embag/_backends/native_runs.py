@@ -1,6 +1,5 @@
 """The kernels on row-sparse gradients as FFI calls. `ffi/common/run_operands.h` checks them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,8 +8,8 @@ import numpy as np
 
 from jax_embag._backends import native, selection
 from jax_embag._backends.factors import Runs
+from jax_embag._types import Arrays
 
-Arrays = Sequence[jax.Array]
 _Result = jax.ShapeDtypeStruct
 
 

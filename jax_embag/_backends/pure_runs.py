@@ -1,6 +1,5 @@
 """The kernels on row-sparse gradients in plain JAX. These do store a row for every entry."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,8 +9,7 @@ import numpy as np
 from jax_embag._backends import pure, rules
 from jax_embag._backends.factors import Runs
 from jax_embag._norms import row_norms
-
-Arrays = Sequence[jax.Array]
+from jax_embag._types import Arrays
 
 
 def sort(

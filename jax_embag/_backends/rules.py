@@ -1,13 +1,12 @@
 """The optimizers' arithmetic on each element. `ffi/common/rules.h` has the same for the kernels."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Arrays = Sequence[jax.Array]
+from jax_embag._types import Arrays
 
 
 def adagrad(gradient: jax.Array, states: Arrays, constants: Any) -> tuple[jax.Array, Arrays]:

@@ -14,8 +14,8 @@ from jax_embag._backends.matrix import BagMatrix
 from jax_embag._ops import gradients
 from jax_embag._primitives import folding, sums
 from jax_embag._primitives.rules import jvp_of_perturbed
-from jax_embag._primitives.shortcut import Arrays, Shortcut
-from jax_embag._types import DType
+from jax_embag._primitives.shortcut import Shortcut
+from jax_embag._types import Arrays, DType
 
 Shapes = tuple[tuple[int, ...], ...]
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from jax_embag._backends import native as native_kernels
 from jax_embag._backends.matrix import BagMatrix
-from jax_embag._primitives.shortcut import Arrays, Shortcut
+from jax_embag._primitives.shortcut import Shortcut
+from jax_embag._types import Arrays
 
 
 def _matrix(table: jax.Array, ids: jax.Array, native: bool) -> BagMatrix:

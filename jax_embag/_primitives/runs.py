@@ -1,6 +1,5 @@
 """The kernels on row-sparse gradients. Those that return a table change a donated one in place."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,8 @@ import numpy as np
 from jax_embag import _compat
 from jax_embag._backends import native, native_runs, pure, pure_runs, selection
 from jax_embag._backends.factors import Entries, Runs
-from jax_embag._primitives.shortcut import Arrays, Shortcut
+from jax_embag._primitives.shortcut import Shortcut
+from jax_embag._types import Arrays
 
 
 def _routine(
@@ -19,19 +19,16 @@ def _routine(
 ) -> Callable[..., Arrays]:
     """A `Shortcut` whose three functions take pytrees."""
 
-    def call_with_trees(
-        function: Any, *leaves: Any, tree: Any, native: Any = None, **p: Any
-    ) -> Any:
-        return function(*tree.unflatten(leaves), **p)
+    def result_types(*leaves: Any, tree: Any, native: bool, **params: Any) -> Any:
+        return types(*tree.unflatten(leaves), **params)
 
-    def flat(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *leaves, **params: jax.tree.leaves(
-            call_with_trees(function, *leaves, **params)
-        )
+    def flat(function: Callable[..., Any]) -> Callable[..., Arrays]:
+        def run(*leaves: Any, tree: Any, native: bool = True, **params: Any) -> Arrays:
+            return jax.tree.leaves(function(*tree.unflatten(leaves), **params))
 
-    shortcut = Shortcut(
-        name, flat(reference), flat(kernel), functools.partial(call_with_trees, types)
-    )
+        return run
+
+    shortcut = Shortcut(name, flat(reference), flat(kernel), result_types)
 
     def call(*operands: Any, **params: Any) -> Arrays:
         leaves, tree = _compat.flatten(operands)
@@ -94,7 +91,6 @@ def sort(entries: Entries, num_rows: int) -> Runs:
         entries.keys, *carried, num_rows=num_rows, capacity=capacity
     )
     sources, weights, tags = _compat.flatten(carried)[1].unflatten(rest)
-    shared: Any = {"values": entries.values, "gate": entries.gate, "scales": entries.scales}
     return Runs(
         count=count,
         rows=rows,
@@ -102,7 +98,9 @@ def sort(entries: Entries, num_rows: int) -> Runs:
         sources=sources,
         weights=weights,
         tags=tags,
-        **shared,
+        values=entries.values,
+        gate=entries.gate,
+        scales=entries.scales,
     )
 
 

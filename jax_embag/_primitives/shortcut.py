@@ -10,8 +10,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_embag import _compat
 from jax_embag._primitives.rules import jvp_of_perturbed, lower_in_jax, run_eagerly, with_defaults
-
-Arrays = Sequence[jax.Array]
+from jax_embag._types import Arrays
 
 
 class Shortcut:

@@ -68,8 +68,15 @@ def of_runs(runs: Runs) -> Entries:
     if scales is not None and scales.ndim:
         own, scales = pure.take(scales, run_of_entry), None
         weights = own if weights is None else weights * own
-    shared: Any = {"values": runs.values, "gate": runs.gate, "tags": runs.tags}
-    return Entries(keys=keys, sources=sources, weights=weights, scales=scales, **shared)
+    return Entries(
+        keys=keys,
+        sources=sources,
+        weights=weights,
+        scales=scales,
+        values=runs.values,
+        gate=runs.gate,
+        tags=runs.tags,
+    )
 
 
 def _moved(sources: jax.Array, by: Any) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,8 +15,6 @@ from jax_embag._ops import fields
 from jax_embag._ops.matrices import kernel_ids
 from jax_embag._primitives import maxima, sums
 from jax_embag._sparse import entries
-
-Arrays = Sequence[jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)

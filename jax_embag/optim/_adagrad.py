@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jax_embag._backends import rules
 from jax_embag._options import hyperparameter
 from jax_embag._primitives import runs as kernels
 from jax_embag._sparse.sparse_rows import runs_of, with_runs
@@ -52,12 +51,7 @@ def adagrad(
     def rule(gradient: Any, squares: Any) -> tuple[Any, ...]:
         squares = _leaves.check_state(squares, gradient.shape, gradient)
         constants = jnp.asarray(eps, squares.dtype).reshape(1)
-        if not _leaves.is_sparse(gradient):
-            step, new = rules.adagrad(gradient.astype(squares.dtype), [squares], constants)
-            return step, *new
-        runs = runs_of(gradient).astype(squares.dtype)
-        steps, new = kernels.take_steps("adagrad", runs, [squares], constants)
-        return with_runs(gradient, steps), *new
+        return _leaves.take_step("adagrad", gradient, [squares], constants)
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         steps, squares = _leaves.map_rule(rule, updates, state.sum_of_squares)

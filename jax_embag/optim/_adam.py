@@ -7,10 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jax_embag._backends import rules
 from jax_embag._options import hyperparameter
-from jax_embag._primitives import runs as kernels
-from jax_embag._sparse.sparse_rows import runs_of, with_runs
 from jax_embag.optim import _leaves
 
 
@@ -76,12 +73,7 @@ def adam(
 
             terms = [(wide(b), wide(1 - b), 1 / (1 - wide(b) ** wide(count))) for b in (b1, b2)]
             constants = jnp.stack([*terms[0], *terms[1], wide(eps)])
-            if not _leaves.is_sparse(gradient):
-                step, new = rules.adam(wide(gradient), [mu, nu], constants)
-                return step, *new
-            runs = runs_of(gradient).astype(mu.dtype)
-            steps, new = kernels.take_steps("adam", runs, [mu, nu], constants)
-            return with_runs(gradient, steps), *new
+            return _leaves.take_step("adam", gradient, [mu, nu], constants)
 
         steps, mu, nu = _leaves.map_rule(rule, updates, state.mu, state.nu)
         return steps, optax.ScaleByAdamState(count, mu, nu)

@@ -10,11 +10,13 @@ import numpy as np
 import optax
 
 from jax_embag import _compat
+from jax_embag._backends.rules import RULES
 from jax_embag._options import hyperparameter
+from jax_embag._primitives import runs as kernels
 from jax_embag._promotion import is_float, sum_type
 from jax_embag._sparse import sparse_rows
 from jax_embag._sparse.sparse_rows import SparseRows
-from jax_embag._types import DType
+from jax_embag._types import Arrays, DType
 
 
 def is_sparse(node: Any) -> bool:
@@ -47,6 +49,16 @@ def map_rule(rule: Callable[..., Any], updates: Any, *states: Any) -> list[Any]:
     results = [rule(*column) for column in columns]
     trees = [tree, *[layout] * len(states)]
     return [own.unflatten([result[i] for result in results]) for i, own in enumerate(trees)]
+
+
+def take_step(rule: str, gradient: Any, states: Arrays, constants: jax.Array) -> tuple[Any, ...]:
+    """Applies one of `RULES` to an array, or to the touched rows. Gives the step and the states."""
+    if not is_sparse(gradient):
+        step, new = RULES[rule](gradient.astype(constants.dtype), states, constants)
+        return step, *new
+    runs = sparse_rows.runs_of(gradient).astype(constants.dtype)
+    steps, new = kernels.take_steps(rule, runs, states, constants)
+    return sparse_rows.with_runs(gradient, steps), *new
 
 
 def type_of(leaf: Any) -> DType:

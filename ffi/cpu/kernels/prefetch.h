@@ -48,9 +48,10 @@ class Prefetcher {
 
  private:
   static constexpr int64_t kLineBytes = 64;
-  // The figures for AVX-512 were measured on Zen 5, and the others on Zen 3.
+  // The figures for AVX-512 are for Zen 5, and the others for Zen 3.
   static constexpr bool kDeep = kVectorBytes == 64;
-  // Prefetching from a table that fits the second-level cache costs 10%.
+  // On Zen 5, prefetching from a table that fits the second-level cache cost 10%. The figure for
+  // Zen 3 is half of its cache, and is not tuned.
   static constexpr int64_t kCachedBytes = kDeep ? 1 << 20 : 1 << 18;
   // Time falls until about this much, or 64 rows, is in flight, and on Zen 3 rises again after it.
   static constexpr int64_t kBytesInFlight = kDeep ? 16384 : 8192;

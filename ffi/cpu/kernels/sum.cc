@@ -14,7 +14,7 @@ constexpr int kMaxSumVectors = kRegisters == 32 ? 16 : 14;
 // Up to here, passes over a bag are as fast on Zen 3 as the kernel for wide rows.
 constexpr int64_t kMaxTiledBytes = 1024;
 
-// Bare sums have no weights and no padding row, which saves a third of the instructions for an id.
+// Bare sums have no weights and no padding row, which shortens the loop over the ids.
 enum class Terms { kBare, kWeighted, kGated };
 
 template <typename Ts, typename TileT, Terms kTerms>

@@ -9,7 +9,7 @@ namespace {
 
 // 4096 counters and as many lines being written stay in the first two cache levels.
 constexpr int kMaxDigitBits = 12;
-// On Zen 3, a pass over fewer keys than this ends before a second thread has paid for its waking.
+// An estimate, not tuned: at a few nanoseconds a key, a share then outlasts the waking of a thread.
 constexpr int64_t kMinKeysPerShare = 1 << 16;
 
 }  // namespace
