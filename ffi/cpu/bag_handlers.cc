@@ -2,6 +2,7 @@
 #include "ffi/common/operands.h"
 #include "ffi/cpu/binding.h"
 #include "ffi/cpu/handlers.h"
+#include "ffi/cpu/memory.h"
 #include "ffi/cpu/ops/ops.h"
 
 namespace embag {
@@ -13,12 +14,16 @@ void* ScratchFor(const Bags& bags, Buffer scratch) {
 
 void Sum(Threads& threads, const BagOperands& bags, Buffer table, Buffer weights, Buffer divisors,
          Result out, bool poison) {
-  PoolSum(MakeSumJob(bags, table, weights, divisors, *out, poison), threads);
+  const PoolJob job = MakeSumJob(bags, table, weights, divisors, *out, poison);
+  const TableVisit visit(job.table);
+  PoolSum(job, threads);
 }
 
 void Max(Threads& threads, const BagOperands& bags, Buffer table, Buffer weights, Result out,
          Result winners, bool poison) {
-  PoolMax(MakeMaxJob(bags, table, weights, *out, *winners, poison), threads);
+  const PoolJob job = MakeMaxJob(bags, table, weights, *out, *winners, poison);
+  const TableVisit visit(job.table);
+  PoolMax(job, threads);
 }
 
 void SumGradient(Threads& threads, const BagOperands& bags, Buffer cotangent, Buffer weights,

@@ -1,16 +1,38 @@
-// Advice to the operating system about large results.
+// Advice to the operating system about large arrays. Off Linux, or where it is refused, only
+// speed is lost.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+
+#include "ffi/common/types.h"
 
 namespace embag {
 
 inline constexpr int64_t kHugePageBytes = 2 << 20;
 
 // Call before the first write to a fresh result. Page faults are most of what a dense gradient
-// costs, and a huge page takes one where small pages take 512. Does nothing for small results,
-// off Linux, or where the system refuses.
+// costs, and a huge page takes one where small pages take 512.
 void AdviseHugePages(void* data, int64_t bytes);
+
+// Clears the part of a result that nothing will read. Its whole huge pages are handed back to the
+// system instead of being written, so that they cost neither time nor memory.
+void ClearUnused(void* data, int64_t bytes);
+
+// Lives while scattered rows of a table are read or written. On small pages each such row costs a
+// walk of the page tables, which can take as long as the row itself. A table that keeps being
+// visited is therefore moved to huge pages, a few at the end of each visit. The moves never take
+// more time than the table's visits have, but for one page.
+class TableVisit {
+ public:
+  explicit TableVisit(const Matrix& table);
+  TableVisit(const TableVisit&) = delete;
+  ~TableVisit();
+
+ private:
+  Matrix table_;
+  std::chrono::steady_clock::time_point start_;
+};
 
 void EnableHugePages(bool enabled);
 

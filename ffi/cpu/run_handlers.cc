@@ -4,6 +4,7 @@
 #include "ffi/common/run_operands.h"
 #include "ffi/cpu/binding.h"
 #include "ffi/cpu/handlers.h"
+#include "ffi/cpu/memory.h"
 #include "ffi/cpu/ops/ops.h"
 
 namespace embag {
@@ -19,11 +20,15 @@ void Sort(Threads& threads, const Buffers& operands, const Buffers& results) {
 
 template <Action kAction>
 void Consume(Threads& threads, const Buffers& operands, const Buffers& results) {
-  ConsumeRuns(MakeRunJob(kAction, operands, results), threads);
+  const RunJob job = MakeRunJob(kAction, operands, results);
+  const TableVisit visits[] = {TableVisit(job.tables[0]), TableVisit(job.tables[1])};
+  ConsumeRuns(job, threads);
 }
 
 void AddUp(Threads& threads, const Buffers& operands, const Buffers& results) {
-  Accumulate(MakeAccumulateJob(operands, results), threads);
+  const AccumulateJob job = MakeAccumulateJob(operands, results);
+  const TableVisit visit(job.totals);
+  Accumulate(job, threads);
 }
 
 // Gives 1. XLA cannot know that it ignores its operands, and so runs it after all of them.

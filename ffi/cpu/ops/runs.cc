@@ -56,13 +56,8 @@ void Consume(const RunJob& job, Threads& threads) {
 
   RunKernel* kernel = ActiveKernels().runs;
   const int64_t unused = std::max<int64_t>(job.out.rows - count, 0) * job.out.RowBytes();
-  const int64_t clearings = (unused + kHugePageBytes - 1) / kHugePageBytes;
-  ParallelFor(threads, bytes + unused, ranges + clearings, [&](int64_t task) {
-    if (task >= ranges) {
-      const int64_t at = (task - ranges) * kHugePageBytes;
-      std::memset(job.out.Row(count) + at, 0, std::min(kHugePageBytes, unused - at));
-      return;
-    }
+  ParallelFor(threads, bytes, ranges + (unused > 0), [&](int64_t task) {
+    if (task == ranges) return ClearUnused(job.out.Row(count), unused);
     const std::unique_ptr<char[]> storage(new char[runs.values.RowBytes() + kBytesPerStep]);
     char* staged = storage.get() + -reinterpret_cast<uintptr_t>(storage.get()) % kBytesPerStep;
     RunRange range{range_start(task), range_start(task + 1), staged, false};
