@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_embag as je
+from jax_embag._backends import native
 from tests.support import (
     FLOATS,
     MODES,
@@ -42,6 +43,15 @@ def test_every_width(isa, rng, width):
         )
         for mode in ("max", "sum"):
             check_against_oracle(table, *bags, cotangent, compare=assert_rounded_once, mode=mode)
+
+
+@pytest.mark.parametrize("width", [1, 7, 43])
+def test_the_kernels_for_tables_that_need_64_bit_ids(isa, rng, x64, monkeypatch, width):
+    monkeypatch.setattr(native, "_with_narrow_ids", lambda matrix: matrix)
+    table, cotangent = small_integers(rng, (2, 11, width))
+    ids = np.append(rng.integers(11, size=30), 2**32 + 1)
+    for mode in ("max", "sum"):
+        check_against_oracle(table, ids, ragged_offsets(rng, 11, 31), cotangent, mode=mode)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -56,6 +56,14 @@ def _call(
     )
 
 
+def _with_narrow_ids(matrix: BagMatrix) -> BagMatrix:
+    """The pooling kernels come in every shape only for int32 ids, which halves their number."""
+    limits, rows = np.iinfo(np.int32), matrix.num_rows
+    if matrix.ids.dtype == np.int32 or not isinstance(rows, int) or rows > limits.max:
+        return matrix
+    return matrix.replace(ids=jnp.clip(matrix.ids, limits.min, limits.max).astype(np.int32))
+
+
 def _cast(x: jax.Array | None, dtype: DType) -> jax.Array | None:
     return None if x is None else x.astype(dtype)
 
@@ -72,7 +80,7 @@ def pool(
 ) -> jax.Array:
     out = _Result((matrix.num_bags, table.shape[1]), dtype)
     operands = _sum_operands(matrix, table, weights, dtype)
-    return _call("pool", matrix, operands, [out], poison=matrix.poison)[0]
+    return _call("pool", _with_narrow_ids(matrix), operands, [out], poison=matrix.poison)[0]
 
 
 def pool_transpose(
@@ -98,6 +106,7 @@ def _max_pool(
     shape = (matrix.num_bags, table.shape[1])
     results = [_Result(shape, dtype), _Result(shape if with_winners else (0,), np.int32)]
     scales = matrix.factors(None, matrix.sum_type(dtype, table))
+    matrix = _with_narrow_ids(matrix)
     return _call("max_pool", matrix, [table, scales], results, poison=matrix.poison)
 
 

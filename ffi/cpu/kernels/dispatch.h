@@ -73,7 +73,8 @@ EMBAG_INLINE auto WithVectors(int64_t vectors, F f) {
 template <typename Ts, int kMaxVectors, typename F>
 EMBAG_INLINE auto WithTile(int64_t width, F f) {
   constexpr int kFull = kFullLanes<typename Ts::Sum>;
-  constexpr int kMost = Ts::kRare ? 2 : kMaxVectors;
+  // Pooling is sent 64-bit ids only for a table too tall for 32, whose rows cannot be long.
+  constexpr int kMost = Ts::kRare || sizeof(typename Ts::Id) == 8 ? 2 : kMaxVectors;
   return WithLanes<kFull>(width, [&](auto lanes) {
     constexpr int kLanes = decltype(lanes)::value;
     if constexpr (kLanes < kFull) {

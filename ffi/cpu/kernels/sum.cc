@@ -10,7 +10,7 @@ namespace {
 
 // Each pass over a wide row's tiles costs new trips to memory: on Zen 5, rows of 256 and 512 floats
 // took a third less time with 16 AVX-512 vectors in a tile than with 8.
-constexpr int kMaxSumVectors = kRegisters == 32 ? 16 : 14;
+constexpr int kMaxSumVectors = kRegisters == 32 ? 16 : kVectorBytes == 32 ? 14 : 8;
 // Up to here, passes over a bag are as fast on Zen 3 as the kernel for wide rows.
 constexpr int64_t kMaxTiledBytes = 1024;
 
