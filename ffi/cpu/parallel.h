@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "ffi/common/types.h"
+
 namespace embag {
 
 class Threads {
@@ -17,6 +19,12 @@ class Threads {
 
 // Work is measured in bytes read or written. Handling an id or a bag costs about this many more.
 inline constexpr int64_t kBytesPerStep = 64;
+
+// The work of reading one id's row. In a table that no cache holds, waiting for the row takes as
+// long as streaming several hundred bytes more.
+inline int64_t BytesPerRead(const Matrix& table) {
+  return table.RowBytes() + (table.Bytes() > 16 << 20 ? 8 : 1) * kBytesPerStep;
+}
 
 // How many tasks to split `bytes` of work into, so that threads that start late still balance.
 int64_t TaskCount(const Threads& threads, int64_t bytes);

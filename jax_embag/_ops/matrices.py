@@ -95,6 +95,8 @@ def divisors_and_weights(
         return sums.pool(segments, one, per_id, dtype=dtype)
 
     def spread(per_bag: jax.Array) -> Any:
+        if matrix.offsets is None:
+            return per_bag
         return sums.row_dot(segments, one, per_bag, dtype=dtype)
 
     weights = jnp.where(matrix.counting(), weights, 0)

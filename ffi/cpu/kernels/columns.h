@@ -23,4 +23,22 @@ EMBAG_INLINE void ForColumns(int64_t width, F f) {
   if (width % kColumns != 0) ForRemainders<kColumns / 2>(width, f);
 }
 
+// ForColumns for vectors of Sum, a cache line of Element at a time. Calls at_line(first byte)
+// before each whole line, and before what is left.
+template <typename Element, typename Sum, typename AtLine, typename F>
+EMBAG_INLINE void ForLines(int64_t width, AtLine at_line, F f) {
+  constexpr int kFull = kFullLanes<Sum>, kLine = kLineBytes / sizeof(Element);
+  int64_t column = 0;
+  for (; column + kLine <= width; column += kLine) {
+    at_line(column * sizeof(Element));
+    EMBAG_UNROLL for (int v = 0; v < kLine / kFull; ++v) {
+      f(std::integral_constant<int, kFull>{}, column + v * kFull);
+    }
+  }
+  if (column == width) return;
+  at_line(column * sizeof(Element));
+  ForColumns<kFull>(width - column,
+                    [&](auto lanes, int64_t at) EMBAG_INLINE_LAMBDA { f(lanes, column + at); });
+}
+
 }  // namespace embag::EMBAG_ISA

@@ -47,7 +47,6 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int64_t kLineBytes = 64;
   // The figures for AVX-512 are for Zen 5, and the others for Zen 3.
   static constexpr bool kDeep = kVectorBytes == 64;
   // On Zen 5, prefetching from a table that fits the second-level cache cost 10%. The figure for

@@ -30,8 +30,8 @@ class RowPrefetcher {
     const uintptr_t row = rows_[run + kRunsAhead < last_ ? run + kRunsAhead : run];
     later_ = reinterpret_cast<uintptr_t>(table_.data) + row * table_.RowBytes();
   }
-  EMBAG_INLINE void AtByte(int64_t byte) const {
-    if (wide_ && byte % 64 == 0) __builtin_prefetch(reinterpret_cast<const void*>(later_ + byte));
+  EMBAG_INLINE void AtLine(int64_t byte) const {
+    if (wide_) __builtin_prefetch(reinterpret_cast<const void*>(later_ + byte));
   }
 
  private:
@@ -71,42 +71,48 @@ int64_t Sums(const RunJob job, RunRange range) {
                       });
 }
 
-template <typename Element, typename Sum, bool kUnbiased>
+// Without kDecays the rate is 0, which must not turn an infinite element into NaN.
+template <typename Element, typename Sum, bool kUnbiased, bool kDecays>
 int64_t Add(const RunJob job, RunRange range) {
   const Matrix& table = job.tables[0];
   RowPrefetcher prefetcher(job, 0, range);
-  const Sum decay = job.constants ? *static_cast<const Sum*>(job.constants) : 0;
-  const bool decays = decay != 0;  // A decay of 0 must not turn an infinite element into NaN.
+  const Sum decay = kDecays ? *static_cast<const Sum*>(job.constants) : 0;
   const uint32_t seed = kUnbiased ? *job.seed : 0;
-  return ForRuns<Sum>(job.runs, range, true,
-                      [&](int64_t run, const Sum* sum, Sum factor, int64_t) EMBAG_INLINE_LAMBDA {
-                        prefetcher.AtRun(run);
-                        const uint32_t id = job.runs.rows[run];
-                        if (id >= table.rows) return;
-                        Element* row = static_cast<Element*>(table.data) + id * table.width;
-                        factor *= ScaleOf<Sum>(job.runs, run);
-                        [[maybe_unused]] const uint32_t row_seed = Draw(seed, id);
-                        ForColumns<kFullLanes<Sum>>(
-                            table.width, [&](auto lanes, int64_t column) EMBAG_INLINE_LAMBDA {
-                              constexpr int N = lanes;
-                              prefetcher.AtByte(column * sizeof(Element));
-                              const auto old = Load<Sum, N>(row + column);
-                              auto step = factor * Load<Sum, N>(sum + column);
-                              if (decays) step += decay * old;
-                              if constexpr (kUnbiased) {
-                                StoreUnbiased<N>(old, step, row_seed, column, row + column);
-                              } else if constexpr (sizeof(Element) == 2) {
-                                Narrow<N>(old + step, row + column);
-                              } else {
-                                StoreBytes(old + step, row + column);
-                              }
-                            });
-                      });
+  return ForRuns<Sum>(
+      job.runs, range, true,
+      [&](int64_t run, const Sum* sum, Sum factor, int64_t) EMBAG_INLINE_LAMBDA {
+        prefetcher.AtRun(run);
+        const uint32_t id = job.runs.rows[run];
+        if (id >= table.rows) return;
+        Element* row = static_cast<Element*>(table.data) + id * table.width;
+        factor *= ScaleOf<Sum>(job.runs, run);
+        [[maybe_unused]] const uint32_t row_seed = Draw(seed, id);
+        const auto at_line = [&](int64_t byte) EMBAG_INLINE_LAMBDA { prefetcher.AtLine(byte); };
+        ForLines<Element, Sum>(table.width, at_line,
+                               [&](auto lanes, int64_t column) EMBAG_INLINE_LAMBDA {
+                                 constexpr int N = lanes;
+                                 const auto old = Load<Sum, N>(row + column);
+                                 auto step = factor * Load<Sum, N>(sum + column);
+                                 if constexpr (kDecays) step += decay * old;
+                                 if constexpr (kUnbiased) {
+                                   StoreUnbiased<N>(old, step, row_seed, column, row + column);
+                                 } else if constexpr (sizeof(Element) == 2) {
+                                   Narrow<N>(old + step, row + column);
+                                 } else {
+                                   StoreBytes(old + step, row + column);
+                                 }
+                               });
+      });
 }
 
-template <typename Element>
-int64_t AddToNarrow(const RunJob& job, RunRange range) {
-  return (job.seed ? Add<Element, float, true> : Add<Element, float, false>)(job, range);
+template <typename Element, typename Sum, bool kUnbiased = false>
+int64_t AddTo(const RunJob& job, RunRange range) {
+  if constexpr (sizeof(Element) == 2 && !kUnbiased) {
+    if (job.seed) return AddTo<Element, Sum, true>(job, range);
+  }
+  const bool decays = job.constants && *static_cast<const Sum*>(job.constants) != 0;
+  return (decays ? Add<Element, Sum, kUnbiased, true> : Add<Element, Sum, kUnbiased, false>)(job,
+                                                                                             range);
 }
 
 template <typename Sum, typename Rule>
@@ -126,16 +132,16 @@ int64_t Steps(const RunJob job, RunRange range) {
           return;
         }
         factor *= ScaleOf<Sum>(job.runs, run);
-        ForColumns<kFullLanes<Sum>>(width, [&](auto lanes, int64_t column) EMBAG_INLINE_LAMBDA {
+        const auto at_line = [&](int64_t byte) EMBAG_INLINE_LAMBDA {
+          EMBAG_UNROLL for (int s = 0; s < kStates; ++s) prefetchers[s].AtLine(byte);
+        };
+        ForLines<Sum, Sum>(width, at_line, [&](auto lanes, int64_t column) EMBAG_INLINE_LAMBDA {
           using V = Vec<Sum, lanes>;
           const auto place = [&](int s) EMBAG_INLINE_LAMBDA {
             return static_cast<Sum*>(job.tables[s].data) + id * width + column;
           };
           V state[kStates];
-          EMBAG_UNROLL for (int s = 0; s < kStates; ++s) {
-            prefetchers[s].AtByte(column * sizeof(Sum));
-            state[s] = LoadBytes<V>(place(s));
-          }
+          EMBAG_UNROLL for (int s = 0; s < kStates; ++s) state[s] = LoadBytes<V>(place(s));
           const V gradient = factor * LoadBytes<V>(sum + column);
           const auto root = [](V x) EMBAG_INLINE_LAMBDA { return Sqrt(x); };
           StoreBytes(rule.Step(gradient, state, root), out + column);
@@ -158,9 +164,9 @@ int64_t ConsumeAs(const RunJob& job, RunRange range) {
     case Action::kAdam:
       return Steps<Sum, AdamRule<Sum>>(job, range);
     default:
-      if (job.tables[0].type == Float::kF16) return AddToNarrow<Half>(job, range);
-      if (job.tables[0].type == Float::kBF16) return AddToNarrow<BFloat16>(job, range);
-      return Add<Sum, Sum, false>(job, range);
+      if (job.tables[0].type == Float::kF16) return AddTo<Half, float>(job, range);
+      if (job.tables[0].type == Float::kBF16) return AddTo<BFloat16, float>(job, range);
+      return AddTo<Sum, Sum>(job, range);
   }
 }
 

@@ -10,7 +10,6 @@ namespace embag::EMBAG_ISA {
 namespace {
 
 constexpr int kGroup = 8;
-constexpr int64_t kLineBytes = 64;
 constexpr int64_t kSumBytes = 8192;  // Wider rows are summed in parts.
 
 template <typename Element, typename Sum>

@@ -15,7 +15,7 @@ void FillPerId(const Job& job, Threads& threads, Fill fill) {
   const int64_t used = job.table.width == 0 ? 0 : ValidOrEmpty(job.bags).End();
   std::memset(job.out.Row(used), 0, (job.out.rows - used) * job.out.RowBytes());
   if (used == 0) return;
-  const int64_t bytes = used * (job.table.RowBytes() + kBytesPerStep);
+  const int64_t bytes = used * BytesPerRead(job.table);
   const int64_t tasks = TaskCount(threads, bytes);
   ParallelFor(threads, bytes, tasks,
               [&](int64_t task) { fill(used * task / tasks, used * (task + 1) / tasks); });

@@ -131,7 +131,7 @@ void Pool(const PoolJob& job, bool is_max, OffsetSummary offsets, Threads& threa
 
   // Ranges of bags get equal shares of the ids and bags together.
   const int64_t steps = bags.End() - bags.Begin(0) + bags.num_bags;
-  const int64_t bytes = steps * (job.table.RowBytes() + kBytesPerStep);
+  const int64_t bytes = steps * BytesPerRead(job.table);
   const int64_t ranges = TaskCount(threads, bytes);
   const auto range_start = [&](int64_t range) {
     const int64_t share = bags.Begin(0) + steps * range / ranges;

@@ -9,8 +9,8 @@ namespace {
 
 // 4096 counters and as many lines being written stay in the first two cache levels.
 constexpr int kMaxDigitBits = 12;
-// An estimate, not tuned: at a few nanoseconds a key, a share then outlasts the waking of a thread.
-constexpr int64_t kMinKeysPerShare = 1 << 16;
+// At a few nanoseconds a key, a share then outlasts the waking of a thread.
+constexpr int64_t kMinKeysPerShare = 1 << 14;
 
 }  // namespace
 

@@ -35,16 +35,10 @@ void SortEntries(const SortJob& job, void* scratch, Threads& threads) {
   }
   SortByRow(keys, spare, count, job.num_rows, threads);
 
-  // Branch-free, since run lengths are unpredictable: a slot is rewritten until a run claims it.
-  int64_t runs = 0, previous = -1;
-  for (int64_t entry = 0; entry < count; ++entry) {
-    const int64_t row = keys[entry] >> 32;
-    const auto carried = static_cast<int32_t>(keys[entry]);
-    out.entries.sources[entry] = bare ? carried : in.sources[carried];
-    out.offsets[runs] = entry;
-    runs += row != previous;
-    out.rows[runs - 1] = previous = row;
-  }
+  const int64_t runs =
+      FindRuns(keys, count, out.rows, out.offsets, [&](int64_t entry, int32_t carried) {
+        out.entries.sources[entry] = bare ? carried : in.sources[carried];
+      });
   *out.count = runs;
   std::fill(out.rows + runs, out.rows + out.capacity, job.num_rows);
   std::fill(out.offsets + runs, out.offsets + out.capacity + 1, count);

@@ -37,17 +37,9 @@ Transposed Transpose(const Bags& bags, void* scratch, Threads& threads) {
       bags.wide_ids ? MakeKeys<int64_t>(bags, keys, bag_at) : MakeKeys<int32_t>(bags, keys, bag_at);
   SortByRow(keys, spare, count, bags.num_rows, threads);
 
-  // Branch-free, since run lengths are unpredictable: a slot is rewritten until a run claims it.
-  int64_t runs = 0, previous = -1;
-  for (int64_t entry = 0; entry < count; ++entry) {
-    const int64_t row = keys[entry] >> 32;
-    entry_bags[entry] = bag_at[static_cast<uint32_t>(keys[entry])];
-    rows[runs] = row;
-    offsets[runs] = entry;
-    runs += row != previous;
-    previous = row;
-  }
-  offsets[runs] = count;
+  const int64_t runs = FindRuns(keys, count, rows, offsets, [&](int64_t entry, int32_t position) {
+    entry_bags[entry] = bag_at[position];
+  });
   return {count, runs, rows, offsets, entry_bags, keys, spare};
 }
 
