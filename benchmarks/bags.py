@@ -43,7 +43,9 @@ def run(
         for task in tasks:
             progress(f"[{name} {number}/{len(workloads)}] {workload}: {task.value}")
             contenders = {k: v for make in _MAKERS for k, v in make(task, workload, data).items()}
-            own = results[task][str(workload)] = measure(contenders, effort, tolerance)
+            # A step's division magnifies the rounding of an element whose gradient is near zero.
+            order = 2 if task.is_step or workload.dtype != "float32" else np.inf
+            own = results[task][str(workload)] = measure(contenders, effort, tolerance, order)
             del contenders
             speed = _least_bytes(task, workload, data) / own[OURS].milliseconds / 1e6
             shares[task, str(workload)] = f"{speed / rate:.0%}"

@@ -56,14 +56,16 @@ def compile_fresh(function: Any, *args: Any) -> dict[str, Any]:
     return {"compile_seconds": seconds, "reserved_megabytes": fresh / 1e6}
 
 
-def check_agreement(contenders: Mapping[str, Contender], tolerance: float) -> None:
-    """Raises unless all give the first one's results, within a share of their norm."""
+def check_agreement(
+    contenders: Mapping[str, Contender], tolerance: float, order: float = np.inf
+) -> None:
+    """Raises unless all give the first one's results, within a share of their norm of `order`."""
     expected = None
     for name, contender in contenders.items():
-        results = [np.asarray(x, np.float32) for x in contender.outcome(contender.call(0))]
+        results = [np.asarray(x, np.float32).ravel() for x in contender.outcome(contender.call(0))]
         expected = expected or results
         for got, want in zip(results, expected, strict=True):
-            error, size = np.linalg.norm(got.reshape(want.shape) - want), np.linalg.norm(want)
+            error, size = (np.linalg.norm(x, order) for x in (got - want, want))
             if not error <= tolerance * size:
                 raise AssertionError(
                     f"{name} differs from {next(iter(contenders))} by {error:.3g} in {size:.3g}"

@@ -1,6 +1,7 @@
 """Races contenders, and keeps the results as tables that print as Markdown and save as JSON."""
 
 import dataclasses
+import math
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
@@ -43,10 +44,13 @@ def progress(message: str) -> None:
 
 
 def measure(
-    contenders: Mapping[str, Contender], effort: Effort, tolerance: float = 1e-4
+    contenders: Mapping[str, Contender],
+    effort: Effort,
+    tolerance: float = 1e-4,
+    order: float = math.inf,
 ) -> dict[str, Result]:
     """By library. Of the contenders named "library/form", the fastest counts."""
-    check_agreement(contenders, tolerance)
+    check_agreement(contenders, tolerance, order)
     times = race({name: contender.call for name, contender in contenders.items()}, effort)
     best = {name.partition("/")[0]: name for name in sorted(times, key=lambda x: -times[x])}
     results = {}
