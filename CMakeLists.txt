@@ -1,7 +1,9 @@
-cmake_minimum_required(VERSION 3.21...4.1)
+cmake_minimum_required(VERSION 3.24...4.1)
 project(jax_embag LANGUAGES CXX)
 
 option(JAX_EMBAG_WERROR "Treat compiler warnings as errors" OFF)
+set(JAX_EMBAG_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO with nvcc and a driver")
+set(JAX_EMBAG_CUDA_REPORT "" CACHE PATH "Keep nvcc's PTX in this folder, and print what kernels use")
 
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "jax_embag needs GCC or Clang: its kernels use their vector extensions.")
@@ -22,6 +24,11 @@ execute_process(
 add_library(embag_options INTERFACE)
 target_include_directories(embag_options INTERFACE "${PROJECT_SOURCE_DIR}")
 target_compile_options(embag_options INTERFACE
-  -Wall -Wextra -Wshadow $<$<BOOL:${JAX_EMBAG_WERROR}>:-Werror>)
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;$<$<BOOL:${JAX_EMBAG_WERROR}>:-Werror>>")
+
+add_library(embag_operands STATIC ffi/common/operands.cc ffi/common/run_operands.cc)
+target_include_directories(embag_operands SYSTEM PUBLIC "${JAXLIB_DIR}/include")
+target_link_libraries(embag_operands PUBLIC embag_options)
 
 add_subdirectory(ffi/cpu)
+add_subdirectory(ffi/cuda)

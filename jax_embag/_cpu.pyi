@@ -1,6 +1,4 @@
-SCRATCH_BYTES_PER_ID: int
-SORT_SCRATCH_BYTES_PER_ID: int
-MULTI_SCRATCH_BYTES_PER_ID: int
+SCRATCH_BYTES_PER_ID: dict[str, int]
 
 def registrations() -> dict[str, object]: ...
 def available_isas() -> list[str]: ...

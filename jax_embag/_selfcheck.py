@@ -112,7 +112,7 @@ def main() -> int:
     print(info, flush=True)
     status = 0
     for device in dict.fromkeys([*jax.local_devices(), *_cpu_devices()]):
-        if info.platforms.get(device.platform) != "native":
+        if info.platforms.get(_platform_of(device)) != "native":
             print(f"{device}: pure JAX, so there are no kernels to check")
             continue
         for dtype in FLOAT_TYPES:
@@ -125,6 +125,13 @@ def main() -> int:
             print(f"{device} {dtype}: {verdict}", flush=True)
             status |= bool(failed)
     return status
+
+
+def _platform_of(device: Any) -> str:
+    """A device calls both CUDA and ROCm "gpu"."""
+    if device.platform != "gpu":
+        return str(device.platform)
+    return "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"
 
 
 def _cpu_devices() -> list[Any]:

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "ffi/common/types.h"
 #include "xla/ffi/api/ffi.h"
@@ -12,10 +13,17 @@
 namespace embag {
 
 using Buffer = xla::ffi::AnyBuffer;
+using Buffers = std::vector<Buffer>;
 using xla::ffi::DataType;
 
 inline void Require(bool holds, const char* operand, const char* demand) {
   if (!holds) throw std::invalid_argument(std::string(operand) + " must " + demand);
+}
+
+inline void RequireCounts(const Buffers& operands, size_t num_operands, const Buffers& results,
+                          size_t num_results) {
+  Require(operands.size() == num_operands && results.size() == num_results, "the call",
+          "have as many operands and results as its kernel");
 }
 
 inline int64_t Size(Buffer buffer) { return static_cast<int64_t>(buffer.element_count()); }

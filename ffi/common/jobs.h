@@ -27,6 +27,10 @@ struct PoolJob {
   // For max: id i adds only the elements where gate[ids[i]] equals ranks[i].
   const int32_t* gate = nullptr;
   const int32_t* ranks = nullptr;
+
+  EMBAG_INLINE bool OnlyCopies() const {
+    return !bags.offsets && bags.bag_size == 1 && !weights && !divisors && table.type == out.type;
+  }
 };
 
 // out[row] = the sum of weights[i] * cotangent[bag] / divisors[bag] over the ids that name row.
@@ -51,7 +55,7 @@ struct MultiJob {
   bool poison = false;
 };
 
-// table[ids[i]] = rows[i], in place, for the ids inside the table. The last of equal ids stays.
+// table[ids[i]] = rows[i], in place, for the ids inside the table. Equal ids bring equal rows.
 struct PutJob {
   Bags bags;
   Matrix table;

@@ -113,7 +113,7 @@ GradientJob MakeMaxGradientJob(const BagOperands& bags, Buffer cotangent, Buffer
   return job;
 }
 
-MultiJob MakeMultiJob(Buffer ids, const std::vector<Buffer>& tables, Buffer joined, bool poison) {
+MultiJob MakeMultiJob(Buffer ids, const Buffers& tables, Buffer joined, bool poison) {
   MultiJob job{ids.untyped_data(), AreWide(ids), {}, AsMatrix(joined, "the joined rows"), poison};
   const auto shape = ids.dimensions();
   Require(shape.size() == 2 && shape[0] == job.joined.rows &&

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "ffi/common/buffers.h"
 #include "ffi/common/jobs.h"
@@ -26,7 +25,7 @@ GradientJob MakeSumGradientJob(const BagOperands& bags, Buffer cotangent, Buffer
                                Buffer divisors, Buffer out);
 GradientJob MakeMaxGradientJob(const BagOperands& bags, Buffer cotangent, Buffer winners,
                                Buffer out);
-MultiJob MakeMultiJob(Buffer ids, const std::vector<Buffer>& tables, Buffer joined, bool poison);
+MultiJob MakeMultiJob(Buffer ids, const Buffers& tables, Buffer joined, bool poison);
 PutJob MakePutJob(const BagOperands& bags, Buffer table, Buffer rows, Buffer out);
 RowDotJob MakeRowDotJob(const BagOperands& bags, Buffer table, Buffer cotangent, Buffer divisors,
                         Buffer out);

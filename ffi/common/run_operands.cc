@@ -5,12 +5,6 @@
 namespace embag {
 namespace {
 
-void RequireCounts(const std::vector<Buffer>& operands, size_t num_operands,
-                   const std::vector<Buffer>& results, size_t num_results) {
-  Require(operands.size() == num_operands && results.size() == num_results, "the call",
-          "have as many operands and results as its kernel");
-}
-
 Float AsSumType(Buffer buffer, const char* name) {
   const Float type = FloatType(buffer, name);
   Require(SizeOf(type) >= 4, name, "be float32 or float64");
@@ -63,8 +57,8 @@ Runs AsRuns(const Buffer* buffers) {
 
 }  // namespace
 
-SortJob MakeSortJob(const std::vector<Buffer>& operands, const std::vector<Buffer>& results) {
-  RequireCounts(operands, 5, results, 7);
+SortJob MakeSortJob(const Buffers& operands, const Buffers& results) {
+  RequireCounts(operands, 5, results, 6);
   SortJob job;
   job.weight_type = AsSumType(operands[2], "the weights");
   job.entries = AsEntries(&operands[1], job.weight_type);
@@ -80,8 +74,7 @@ SortJob MakeSortJob(const std::vector<Buffer>& operands, const std::vector<Buffe
   return job;
 }
 
-RunJob MakeRunJob(Action action, const std::vector<Buffer>& operands,
-                  const std::vector<Buffer>& results) {
+RunJob MakeRunJob(Action action, const Buffers& operands, const Buffers& results) {
   const bool adds = action == Action::kAdd, is_adam = action == Action::kAdam;
   const size_t tables = is_adam ? 2 : adds || action == Action::kAdagrad;
   RequireCounts(operands, 11 + tables, results, tables + !adds);
@@ -114,8 +107,7 @@ RunJob MakeRunJob(Action action, const std::vector<Buffer>& operands,
   return job;
 }
 
-AccumulateJob MakeAccumulateJob(const std::vector<Buffer>& operands,
-                                const std::vector<Buffer>& results) {
+AccumulateJob MakeAccumulateJob(const Buffers& operands, const Buffers& results) {
   RequireCounts(operands, 4, results, 2);
   AccumulateJob job;
   job.runs = AsRowList(operands[0], operands[1]);

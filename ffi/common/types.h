@@ -5,7 +5,11 @@
 
 // Code that is compiled once per instruction set may only share functions that leave no
 // out-of-line copy: the linker could otherwise pick an AVX-512 copy for every caller.
+#ifdef __CUDACC__
+#define EMBAG_INLINE __host__ __device__ __forceinline__
+#else
 #define EMBAG_INLINE inline __attribute__((always_inline))
+#endif
 
 namespace embag {
 

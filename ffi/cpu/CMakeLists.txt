@@ -34,8 +34,6 @@ elseif(EMBAG_AARCH64)
   embag_add_isa(neon)
 endif()
 
-nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS
-  ../common/operands.cc ../common/run_operands.cc bag_handlers.cc run_handlers.cc module.cc)
-target_include_directories(_cpu SYSTEM PRIVATE "${JAXLIB_DIR}/include")
-target_link_libraries(_cpu PRIVATE embag_cpu)
+nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS bag_handlers.cc run_handlers.cc module.cc)
+target_link_libraries(_cpu PRIVATE embag_cpu embag_operands)
 install(TARGETS _cpu LIBRARY DESTINATION jax_embag)

@@ -66,11 +66,12 @@ void Multi(Threads& threads, Buffer ids, ffi::RemainingArgs rest, Result out, bo
   MultiLookup(MakeMultiJob(ids, BuffersOf(rest), *out, poison), threads);
 }
 
-void MultiTranspose(Threads& threads, Buffer ids, Buffer cotangent, Result scratch,
-                    ffi::RemainingRets rest) {
-  const MultiJob job = MakeMultiJob(ids, BuffersOf(rest), cotangent, false);
+void MultiTranspose(Threads& threads, Buffer ids, Buffer cotangent, ffi::RemainingRets rest) {
+  Buffers tables = BuffersOf(rest);
+  const Buffer scratch = PopScratch(tables);
+  const MultiJob job = MakeMultiJob(ids, tables, cotangent, false);
   const int64_t bytes = job.tables.size() * (job.joined.rows + 1) * kMultiScratchBytesPerId;
-  MultiGradient(job, Scratch(*scratch, bytes), threads);
+  MultiGradient(job, Scratch(scratch, bytes), threads);
 }
 
 template <auto kOperation>
@@ -112,24 +113,24 @@ XLA_FFI_DEFINE_HANDLER(kPut, OnBags<Put>{}, BindBags().Arg<Buffer>().Arg<Buffer>
 XLA_FFI_DEFINE_HANDLER(kMulti, Guarded<Multi>{},
                        BindIds().RemainingArgs().Ret<Buffer>().Attr<bool>("poison"));
 XLA_FFI_DEFINE_HANDLER(kMultiTranspose, Guarded<MultiTranspose>{},
-                       BindIds().Arg<Buffer>().Ret<Buffer>().RemainingRets());
+                       BindIds().Arg<Buffer>().RemainingRets());
 
 }  // namespace
 
 Handlers BagHandlers() {
   return {
-      {"jax_embag_pool", kSum},
-      {"jax_embag_pool_transpose", kSumGradient},
-      {"jax_embag_row_dot", kDots},
-      {"jax_embag_max_pool", kMax},
-      {"jax_embag_pick_transpose", kMaxGradient},
-      {"jax_embag_id_norms", kNorms},
-      {"jax_embag_id_counts", kCounts},
-      {"jax_embag_bag_sizes", kSizes},
-      {"jax_embag_id_bags", kNumbers},
-      {"jax_embag_put_rows", kPut},
-      {"jax_embag_multi_take", kMulti},
-      {"jax_embag_multi_take_transpose", kMultiTranspose},
+      {"pool", kSum},
+      {"pool_transpose", kSumGradient},
+      {"row_dot", kDots},
+      {"max_pool", kMax},
+      {"pick_transpose", kMaxGradient},
+      {"id_norms", kNorms},
+      {"id_counts", kCounts},
+      {"bag_sizes", kSizes},
+      {"id_bags", kNumbers},
+      {"put_rows", kPut},
+      {"multi_take", kMulti},
+      {"multi_take_transpose", kMultiTranspose},
   };
 }
 

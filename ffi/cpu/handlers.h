@@ -8,7 +8,7 @@
 
 namespace embag {
 
-// By the name of the custom call that each serves.
+// By the kernel's name.
 using Handlers = std::map<std::string, XLA_FFI_Handler*>;
 
 Handlers BagHandlers();

@@ -24,7 +24,11 @@ NB_MODULE(_cpu, module) {
   module.def("active_isa", embag::ActiveIsa);
   module.def("select_isa", embag::SelectIsa);
   module.def("enable_huge_pages", embag::EnableHugePages);
-  module.attr("SCRATCH_BYTES_PER_ID") = embag::kScratchBytesPerId;
-  module.attr("SORT_SCRATCH_BYTES_PER_ID") = embag::kSortScratchBytesPerId;
-  module.attr("MULTI_SCRATCH_BYTES_PER_ID") = embag::kMultiScratchBytesPerId;
+  nb::dict needs;
+  for (const char* name : {"pool_transpose", "pick_transpose", "id_counts"}) {
+    needs[name] = embag::kScratchBytesPerId;
+  }
+  needs["sort"] = embag::kSortScratchBytesPerId;
+  needs["multi_take_transpose"] = embag::kMultiScratchBytesPerId;
+  module.attr("SCRATCH_BYTES_PER_ID") = needs;
 }

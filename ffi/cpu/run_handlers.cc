@@ -1,6 +1,4 @@
 // The handlers of row-sparse gradients and their updates.
-#include <vector>
-
 #include "ffi/common/run_operands.h"
 #include "ffi/cpu/binding.h"
 #include "ffi/cpu/handlers.h"
@@ -10,12 +8,10 @@
 namespace embag {
 namespace {
 
-using Buffers = std::vector<Buffer>;
-
-void Sort(Threads& threads, const Buffers& operands, const Buffers& results) {
+void Sort(Threads& threads, const Buffers& operands, Buffers results) {
+  const Buffer scratch = PopScratch(results);
   const SortJob job = MakeSortJob(operands, results);
-  SortEntries(job, Scratch(results.back(), (job.entries.size + 1) * kSortScratchBytesPerId),
-              threads);
+  SortEntries(job, Scratch(scratch, (job.entries.size + 1) * kSortScratchBytesPerId), threads);
 }
 
 template <Action kAction>
@@ -55,14 +51,14 @@ XLA_FFI_DEFINE_HANDLER(kAfter, Guarded<After>{},
 
 Handlers RunHandlers() {
   return {
-      {"jax_embag_sort", ListHandler<Sort>()},
-      {"jax_embag_run_norms", ListHandler<Consume<Action::kNorms>>()},
-      {"jax_embag_run_sums", ListHandler<Consume<Action::kSums>>()},
-      {"jax_embag_add_runs", ListHandler<Consume<Action::kAdd>>()},
-      {"jax_embag_adagrad", ListHandler<Consume<Action::kAdagrad>>()},
-      {"jax_embag_adam", ListHandler<Consume<Action::kAdam>>()},
-      {"jax_embag_accumulate", ListHandler<AddUp>()},
-      {"jax_embag_after", kAfter},
+      {"sort", ListHandler<Sort>()},
+      {"run_norms", ListHandler<Consume<Action::kNorms>>()},
+      {"run_sums", ListHandler<Consume<Action::kSums>>()},
+      {"add_runs", ListHandler<Consume<Action::kAdd>>()},
+      {"adagrad", ListHandler<Consume<Action::kAdagrad>>()},
+      {"adam", ListHandler<Consume<Action::kAdam>>()},
+      {"accumulate", ListHandler<AddUp>()},
+      {"after", kAfter},
   };
 }
 

@@ -1,14 +1,20 @@
-"""Loads the extension, reads the environment, and says which kernels serve which platform."""
+"""Loads the extensions, reads the environment, and says which kernels serve which platform."""
 
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import importlib
+import importlib.util
 import os
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import jax
+
+from jax_embag._backends import platforms
+from jax_embag._backends.platforms import Platform
 
 _ISAS = ("generic", "avx2", "avx512", "neon")
 
@@ -47,12 +53,34 @@ def _configure_cpu() -> None:
             )
         cpu.select_isa(isa)
     cpu.enable_huge_pages(_setting("JAX_EMBAG_HUGE_PAGES", ("0", "1")) != "0")
-    for name, handler in cpu.registrations().items():
-        jax.ffi.register_ffi_target(name, handler, platform="cpu")
 
 
+def _load_cuda() -> str:
+    """Says what is wrong with the module, which must not stop a program that uses only the CPU."""
+    if importlib.util.find_spec("jax_embag._cuda") is None:
+        return "They are built when it is installed with nvcc on the PATH."
+    try:
+        module = importlib.import_module("jax_embag._cuda")
+    except ImportError as error:
+        return f"They were built, but did not load: {error}."
+    serve("cuda", platforms.of_cuda(module))
+    return ""
+
+
+def serve(name: str, platform: Platform) -> None:
+    """Sends the programs that are lowered for the platform `name` to these kernels."""
+    SERVED[name] = platform
+    for target, handler in platform.targets.items():
+        # For a GPU, JAX keeps the handler until the plugin is loaded, which may be never.
+        jax.ffi.register_ffi_target(target, handler, {"cuda": "CUDA"}.get(name, name))
+
+
+SERVED: dict[str, Platform] = {}
+_cuda_trouble = ""
 if not _PURE_ONLY:
     _configure_cpu()
+    serve("cpu", platforms.of_cpu(cpu))
+    _cuda_trouble = _load_cuda()
 
 _native = contextvars.ContextVar("native", default=not _PURE_ONLY)
 
@@ -60,6 +88,23 @@ _native = contextvars.ContextVar("native", default=not _PURE_ONLY)
 def use_native() -> bool:
     """Whether a lookup that is traced now should use native kernels where they exist."""
     return _native.get()
+
+
+def kernels_for(name: str | None) -> Platform | None:
+    """The native kernels of the platform that a program is being lowered for, if it has any."""
+    if name in ("cuda", "rocm") and name not in SERVED:
+        _warn_of_missing_gpu_kernels(name)
+    return SERVED.get(name or "")
+
+
+@functools.cache
+def _warn_of_missing_gpu_kernels(name: str) -> None:
+    reason = _cuda_trouble if name == "cuda" else "There are none for ROCm."
+    warnings.warn(
+        "jax_embag has no kernels for this GPU, so lookups on it take the slower pure-JAX path. "
+        f"{reason} Set JAX_EMBAG_BACKEND=jax to choose that path and silence this warning.",
+        stacklevel=1,
+    )
 
 
 @contextlib.contextmanager
@@ -87,11 +132,13 @@ class BackendInfo:
     available_isas: tuple[str, ...]
 
     def __str__(self) -> str:
-        native = f"native kernels, {self.isa} (available: {', '.join(self.available_isas)})"
-        return "\n".join(
-            f"{platform}: {native if kernels == 'native' else 'pure JAX'}"
+        lines = {
+            platform: "native kernels" if kernels == "native" else "pure JAX"
             for platform, kernels in self.platforms.items()
-        )
+        }
+        if self.isa is not None:
+            lines["cpu"] += f", {self.isa} (available: {', '.join(self.available_isas)})"
+        return "\n".join(f"{platform}: {line}" for platform, line in lines.items())
 
 
 def backend_info() -> BackendInfo:
@@ -102,10 +149,11 @@ def backend_info() -> BackendInfo:
         >>> je.backend_info().platforms["tpu"]
         'jax'
     """
-    platforms = dict.fromkeys(("cpu", "cuda", "rocm", "tpu"), "jax")
+    pure = dict.fromkeys(("cpu", "cuda", "rocm", "tpu"), "jax")
     if not use_native():
-        return BackendInfo(platforms, None, ())
-    return BackendInfo(platforms | {"cpu": "native"}, cpu.active_isa(), tuple(cpu.available_isas()))
+        return BackendInfo(pure, None, ())
+    native = dict.fromkeys(SERVED, "native")
+    return BackendInfo(pure | native, cpu.active_isa(), tuple(cpu.available_isas()))
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -121,5 +169,5 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
         >>> export(*shapes).out_avals[0].shape
         (2, 4)
     """
-    targets = [] if _PURE_ONLY else cpu.registrations()
+    targets = [target for platform in SERVED.values() for target in platform.targets]
     return [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]

@@ -11,6 +11,7 @@ from jax.interpreters import ad
 
 from jax_embag._backends import native as native_kernels
 from jax_embag._backends.matrix import BagMatrix
+from jax_embag._backends.platforms import Platform
 from jax_embag._ops import gradients
 from jax_embag._primitives import folding, sums
 from jax_embag._primitives.rules import jvp_of_perturbed
@@ -35,8 +36,8 @@ def _take_each(
     return [jnp.concatenate(rows, axis=1)]
 
 
-def _take_all(ids: jax.Array, *tables: jax.Array, poison: bool, **_: Any) -> Arrays:
-    return [native_kernels.multi_take(ids, tables, poison=poison)]
+def _take_all(on: Platform, ids: jax.Array, *tables: jax.Array, poison: bool, **_: Any) -> Arrays:
+    return [native_kernels.multi_take(on, ids, tables, poison=poison)]
 
 
 def _take_types(ids: Any, *tables: Any, dtype: DType, **_: Any) -> list[tuple[Any, DType]]:

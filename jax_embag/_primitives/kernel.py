@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from jax_embag import _compat
+from jax_embag._backends import selection
 from jax_embag._backends.matrix import BagMatrix
 from jax_embag._primitives import folding
-from jax_embag._primitives.rules import batch_size, lower_in_jax, run_eagerly, to_front
+from jax_embag._primitives.rules import batch_size, lower_by_platform, run_eagerly, to_front
 
 Operands = Sequence[Any]
 
@@ -31,15 +31,6 @@ class Role(enum.Enum):
     WINNERS = enum.auto()  # int32 [B, D]: the rank in its bag of the id that gave each maximum
 
 
-@functools.cache
-def _warn_of_missing_gpu_kernels() -> None:
-    warnings.warn(
-        "jax_embag has no kernels for this GPU, so lookups on it take the slower pure-JAX path. "
-        "Set JAX_EMBAG_BACKEND=jax to choose that path and silence this warning.",
-        stacklevel=1,
-    )
-
-
 @dataclasses.dataclass
 class Kernel:
     """A primitive that is called as `kernel(matrix, *operands, **params)`. Operands may be None.
@@ -49,7 +40,7 @@ class Kernel:
         operands: the role of each operand. The first gives the width.
         results: the role of each result. Their type is the `dtype` parameter, or else int32.
         pure: the implementation in plain JAX.
-        native: the implementation as an FFI call, if there is one.
+        native: the implementation as an FFI call, if there is one. It takes a `Platform` first.
         mixes_bags: whether an id's result depends on the other bags, which under `vmap` must
             mean only those of its own element.
     """
@@ -67,9 +58,7 @@ class Kernel:
         primitive.def_impl(functools.partial(run_eagerly, primitive))
         primitive.def_abstract_eval(self._result_avals)
         batching.primitive_batchers[primitive] = self._batch
-        for platform in (None, "cpu", "gpu"):
-            rule = lower_in_jax(functools.partial(self._implement, platform))
-            mlir.register_lowering(primitive, rule, platform=platform)
+        lower_by_platform(primitive, self._implement)
 
     def __call__(self, matrix: BagMatrix, *operands: jax.Array | None, **params: Any) -> Any:
         results = self.bind(matrix, operands, params)
@@ -133,10 +122,9 @@ class Kernel:
         self, platform: str | None, *leaves: jax.Array, tree: Any, **params: Any
     ) -> list[jax.Array]:
         matrix, *operands = tree.unflatten(leaves)
-        if matrix.native and platform == "gpu":
-            _warn_of_missing_gpu_kernels()
-        native = self.native if matrix.native and platform == "cpu" else None
-        return jax.tree.leaves((native or self.pure)(matrix, *operands, **params))
+        on = selection.kernels_for(platform) if matrix.native else None
+        function = functools.partial(self.native, on) if on and self.native else self.pure
+        return jax.tree.leaves(function(matrix, *operands, **params))
 
     def _batch(self, leaves: Operands, axes: Operands, *, tree: Any, **params: Any) -> Any:
         size = batch_size(leaves, axes)

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from jax_embag import _compat
 from jax_embag._backends import native_runs, selection
-from jax_embag._primitives.rules import lower_in_jax, run_eagerly
+from jax_embag._primitives.rules import lower_by_platform, run_eagerly
 
 
 def one_after(arrays: Sequence[jax.Array]) -> jax.Array:
@@ -25,9 +25,9 @@ def one_after(arrays: Sequence[jax.Array]) -> jax.Array:
     return one
 
 
-def _lower(on_cpu: bool, *arrays: jax.Array, native: bool) -> Sequence[jax.Array]:
-    if on_cpu and native:
-        return native_runs.after(*arrays)
+def _lower(platform: str | None, *arrays: jax.Array, native: bool) -> Sequence[jax.Array]:
+    if native and (on := selection.kernels_for(platform)):
+        return native_runs.after(on, *arrays)
     return [jax.lax.optimization_barrier((jnp.ones((), np.float32), arrays))[0]]
 
 
@@ -41,5 +41,4 @@ _after_p.def_impl(functools.partial(run_eagerly, _after_p))
 _after_p.def_abstract_eval(lambda x, *_, **__: _compat.result_aval(x, (), np.dtype(np.float32)))
 ad.primitive_jvps[_after_p] = _jvp
 batching.primitive_batchers[_after_p] = lambda xs, _, **p: (_after_p.bind(*xs, **p), None)
-mlir.register_lowering(_after_p, lower_in_jax(functools.partial(_lower, False)))
-mlir.register_lowering(_after_p, lower_in_jax(functools.partial(_lower, True)), platform="cpu")
+lower_by_platform(_after_p, _lower)

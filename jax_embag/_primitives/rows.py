@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jax_embag._backends import native as native_kernels
 from jax_embag._backends.matrix import BagMatrix
+from jax_embag._backends.platforms import Platform
 from jax_embag._primitives.shortcut import Shortcut
 from jax_embag._types import Arrays
 
@@ -20,8 +21,8 @@ def _scatter(table: jax.Array, ids: jax.Array, rows: jax.Array, *, native: bool)
     return [table.at[targets[:, 0]].set(rows, mode="drop") if table.size else table]
 
 
-def _put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> Arrays:
-    return [native_kernels.put_rows(_matrix(table, ids, True), table, rows)]
+def _put(on: Platform, table: jax.Array, ids: jax.Array, rows: jax.Array) -> Arrays:
+    return [native_kernels.put_rows(on, _matrix(table, ids, True), table, rows)]
 
 
 def _types(table: Any, *_: Any, **__: Any) -> list[tuple[Any, Any]]:

@@ -1,6 +1,7 @@
 """Pieces that several primitives build their rules from."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,13 @@ def run_eagerly(primitive: Primitive, *arrays: jax.Array, **params: Any) -> Any:
 @always_jit(0, 1)
 def _bind_compiled(primitive: Primitive, params: Any, *arrays: jax.Array) -> Any:
     return primitive.bind(*arrays, **dict(params))
+
+
+def lower_by_platform(primitive: Primitive, implement: Callable[..., Sequence[jax.Array]]) -> None:
+    """Lowers it by tracing `implement`, whose first argument is a platform's name or None."""
+    for name in (None, "cpu", "cuda", "rocm"):
+        rule = lower_in_jax(functools.partial(implement, name))
+        mlir.register_lowering(primitive, rule, platform=name)
 
 
 def lower_in_jax(function: Callable[..., Sequence[jax.Array]]) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 from jax_embag import _compat
 from jax_embag._backends import native, native_runs, pure, pure_runs, selection
 from jax_embag._backends.factors import Entries, Runs
+from jax_embag._backends.platforms import Platform
 from jax_embag._primitives.shortcut import Shortcut
 from jax_embag._types import Arrays
 
@@ -22,13 +23,13 @@ def _routine(
     def result_types(*leaves: Any, tree: Any, native: bool, **params: Any) -> Any:
         return types(*tree.unflatten(leaves), **params)
 
-    def flat(function: Callable[..., Any]) -> Callable[..., Arrays]:
-        def run(*leaves: Any, tree: Any, native: bool = True, **params: Any) -> Arrays:
-            return jax.tree.leaves(function(*tree.unflatten(leaves), **params))
+    def in_jax(*leaves: Any, tree: Any, native: bool, **params: Any) -> Arrays:
+        return jax.tree.leaves(reference(*tree.unflatten(leaves), **params))
 
-        return run
+    def natively(on: Platform, *leaves: Any, tree: Any, **params: Any) -> Arrays:
+        return jax.tree.leaves(kernel(on, *tree.unflatten(leaves), **params))
 
-    shortcut = Shortcut(name, flat(reference), flat(kernel), result_types)
+    shortcut = Shortcut(name, in_jax, natively, result_types)
 
     def call(*operands: Any, **params: Any) -> Arrays:
         leaves, tree = _compat.flatten(operands)

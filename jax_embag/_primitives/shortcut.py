@@ -1,4 +1,4 @@
-"""A primitive that means the same as a JAX function, and has a faster native form on the CPU."""
+"""A primitive that means the same as a JAX function, and has a faster native form."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,22 +6,28 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from jax_embag import _compat
-from jax_embag._primitives.rules import jvp_of_perturbed, lower_in_jax, run_eagerly, with_defaults
+from jax_embag._backends import selection
+from jax_embag._primitives.rules import (
+    jvp_of_perturbed,
+    lower_by_platform,
+    run_eagerly,
+    with_defaults,
+)
 from jax_embag._types import Arrays
 
 
 class Shortcut:
     """Called as `shortcut(*arrays, native=..., **params)`, and returns a list of arrays.
 
-    Other platforms, `vmap` and differentiation all get the reference function.
+    Platforms without kernels, `vmap` and differentiation all get the reference function.
 
     Args:
         name: the primitive's name, after `jax_embag_`.
         reference: takes the arrays, `native` and the params.
-        native: takes the arrays and the params.
+        native: takes a `Platform`, the arrays and the params.
         result_types: takes the arrays' types and the params, and gives (shape, dtype) pairs.
     """
 
@@ -40,8 +46,7 @@ class Shortcut:
         ad.primitive_jvps[primitive] = self.jvp
         ad.primitive_transposes[primitive] = self._transpose
         batching.primitive_batchers[primitive] = self.batch
-        mlir.register_lowering(primitive, lower_in_jax(reference))
-        mlir.register_lowering(primitive, lower_in_jax(self._on_cpu), platform="cpu")
+        lower_by_platform(primitive, self._implement)
 
     def __call__(self, *arrays: jax.Array, **params: Any) -> Arrays:
         results: Arrays = self.primitive.bind(*_compat.vary_together(list(arrays)), **params)
@@ -63,7 +68,9 @@ class Shortcut:
     def _result_avals(self, *avals: Any, **params: Any) -> list[Any]:
         return [_compat.result_aval(avals[0], *t) for t in self._result_types(*avals, **params)]
 
-    def _on_cpu(self, *arrays: jax.Array, native: bool, **params: Any) -> Arrays:
-        if native:
-            return self._native(*arrays, **params)
+    def _implement(
+        self, platform: str | None, *arrays: jax.Array, native: bool, **params: Any
+    ) -> Arrays:
+        if native and (on := selection.kernels_for(platform)):
+            return self._native(on, *arrays, **params)
         return self._reference(*arrays, native=False, **params)

@@ -110,11 +110,6 @@ void PoisonBadBags(const PoolJob& job) {
   }
 }
 
-bool OnlyCopies(const PoolJob& job) {
-  return !job.bags.offsets && job.bags.bag_size == 1 && !job.weights && !job.divisors &&
-         job.table.type == job.out.type;
-}
-
 void Pool(const PoolJob& job, bool is_max, OffsetSummary offsets, Threads& threads) {
   const Bags& bags = job.bags;
   if (bags.num_bags == 0 || job.out.width == 0) return;
@@ -126,7 +121,7 @@ void Pool(const PoolJob& job, bool is_max, OffsetSummary offsets, Threads& threa
   if (!job.out_rows) AdviseHugePages(job.out.data, job.out.Bytes());
 
   const Kernels& kernels = ActiveKernels();
-  PoolKernel* kernel = is_max ? kernels.max : OnlyCopies(job) ? kernels.copy : kernels.sum;
+  PoolKernel* kernel = is_max ? kernels.max : job.OnlyCopies() ? kernels.copy : kernels.sum;
   LongBags long_bags(job, kernel, is_max, offsets.longest);
 
   // Ranges of bags get equal shares of the ids and bags together.

@@ -1,0 +1,95 @@
+// The ways that threads are laid over work. None launches an empty grid, which CUDA refuses, and
+// all use the grid's first axis alone, because the others end at 65,535 blocks.
+#pragma once
+
+#include <algorithm>
+
+#include "ffi/cuda/call.h"
+#include "ffi/cuda/kernels/pack.cuh"
+
+namespace embag::cuda {
+
+inline constexpr int kBlockThreads = 256;
+inline constexpr int kWarpThreads = 32;
+
+// Room for three blocks at once allows a thread 80 registers. Left to itself, ptxas aims for fewer,
+// and spills.
+#define EMBAG_BOUNDS __launch_bounds__(kBlockThreads, 3)
+
+EMBAG_INLINE int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+EMBAG_INLINE int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
+
+template <typename... Parameters, typename... Arguments>
+void Launch(const Call& call, int64_t blocks, dim3 block, void (*kernel)(Parameters...),
+            const Arguments&... arguments) {
+  if (blocks == 0) return;
+  if (blocks > INT32_MAX) throw std::invalid_argument("a call must fit 2^31 - 1 blocks of threads");
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = block;
+  config.stream = call.stream();
+  Check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+}
+
+// A row's packs, cut into equal tiles of at most `most` threads.
+struct Tiles {
+  int64_t packs;
+  unsigned count;
+  unsigned threads;
+
+  Tiles(int64_t row_packs, int most)
+      : packs(row_packs), count(CeilDiv(packs, most)), threads(CeilDiv(packs, count)) {}
+
+  // Neighbouring blocks take the tiles of the same work. A pack may lie past the row's end.
+  EMBAG_DEVICE int64_t Work() const { return blockIdx.x / count; }
+  EMBAG_DEVICE int64_t OwnPack() const {
+    return int64_t{blockIdx.x % count} * threads + threadIdx.x;
+  }
+};
+
+// __grid_constant__ lets a function's captures be indexed without a copy in local memory.
+template <typename F>
+__global__ void EMBAG_BOUNDS EachKernel(const __grid_constant__ F f, int64_t count) {
+  const int64_t i = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  if (i < count) f(i);
+}
+
+template <typename F>
+__global__ void EMBAG_BOUNDS PackKernel(const __grid_constant__ F f, int64_t rows, Tiles tiles) {
+  const int64_t row = tiles.Work() * blockDim.y + threadIdx.y, pack = tiles.OwnPack();
+  if (row < rows && pack < tiles.packs) f(row, pack);
+}
+
+// Calls f(i) for each i below `count`, on `team` threads together: a power of two up to a warp.
+template <typename F>
+void ForEach(const Call& call, int64_t count, F f, int team = 1) {
+  const dim3 block(team, kBlockThreads / team);
+  Launch(call, CeilDiv(count, block.y), block, EachKernel<F>, f, count);
+}
+
+// Calls f(row, pack) on a thread each. Neighbouring threads take neighbouring packs, and narrow
+// rows share a warp.
+template <typename F>
+void ForEachPack(const Call& call, int64_t rows, int64_t packs, F f) {
+  if (packs == 0) return;
+  const Tiles tiles(packs, kBlockThreads);
+  const dim3 block(tiles.threads, kBlockThreads / tiles.threads);
+  Launch(call, CeilDiv(rows, block.y) * tiles.count, block, PackKernel<F>, f, rows, tiles);
+}
+
+// The first number from 0 to `count` for which `reached` holds. It must then hold for the rest.
+template <typename Predicate>
+EMBAG_DEVICE int64_t FirstOf(int64_t count, Predicate reached) {
+  uint32_t low = 0, high = count;
+  while (low < high) {
+    const uint32_t middle = (low + high) / 2;
+    if (reached(middle)) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
+}  // namespace embag::cuda

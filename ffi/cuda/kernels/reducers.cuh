@@ -1,0 +1,124 @@
+// The reducers whose terms are weighted rows of a table.
+#pragma once
+
+#include "ffi/common/jobs.h"
+#include "ffi/cuda/kernels/segments.cuh"
+
+namespace embag::cuda {
+
+// Calls add(position, weight, row, id) for each id of a range that counts, in order. The ids are
+// taken kGroup at a time, and all of a group's loads are issued before any is used: nothing else
+// hides the wait for memory. Returns whether an id was bad. Without ids, position i names row i.
+template <typename S, int kGroup, typename Add>
+EMBAG_DEVICE bool ForRows(const PoolJob& job, Range range, int64_t column, bool reads, Add add) {
+  using Sum = typename S::Sum;
+  bool bad = false;
+  uint32_t at = range.begin;
+  _Pragma("unroll 1") for (; at + kGroup <= range.end; at += kGroup) {
+    int64_t ids[kGroup];
+    EMBAG_UNROLL for (int i = 0; i < kGroup; ++i) ids[i] =
+        job.bags.ids ? job.bags.Id(at + i) : at + i;
+    Pack<typename S::Element, S::kLanes> rows[kGroup];
+    Sum weights[kGroup];
+    EMBAG_UNROLL for (int i = 0; i < kGroup; ++i) {
+      bad |= job.bags.IsBad(ids[i]);
+      weights[i] = job.weights ? static_cast<const Sum*>(job.weights)[at + i] : 1;
+      rows[i] = {};
+      if (reads && job.bags.Counts(ids[i])) {
+        rows[i] = ReadAt<typename S::Element, S::kLanes>(job.table, ids[i], column);
+      }
+    }
+    EMBAG_UNROLL for (int i = 0; i < kGroup; ++i) {
+      if (reads && job.bags.Counts(ids[i]))
+        add(at + i, weights[i], ConvertAll<Sum>(rows[i]), ids[i]);
+    }
+  }
+  if constexpr (kGroup > 1) {
+    bad |= ForRows<S, (kGroup + 3) / 4>(job, {at, range.end}, column, reads, add);
+  }
+  return bad;
+}
+
+// Eight rows of eight columns would not fit a thread's registers once they are widened.
+template <typename S, int kGroup = (S::kLanes == 8 ? 4 : 8)>
+struct SumReducer {
+  using Sum = typename S::Sum;
+  static constexpr int kLanes = S::kLanes;
+  using Total = Pack<Sum, kLanes>;
+
+  PoolJob job;
+
+  // A zero divisor leaves zeros, unless a bad id makes them NaN.
+  EMBAG_DEVICE Total Reduce(int64_t segment, Range range, int64_t column) const {
+    if (job.gate) return ReduceGated(range, column);
+    Total total{};
+    const auto add = [&](uint32_t, Sum weight, const Total& row, int64_t) {
+      EMBAG_UNROLL for (int lane = 0; lane < kLanes; ++lane) total[lane] += weight * row[lane];
+    };
+    const bool bad = ForRows<S, kGroup>(job, range, column, Divisor(segment) != 0, add);
+    return bad && job.poison ? NaNs<Sum, kLanes>() : total;
+  }
+
+  EMBAG_DEVICE static void Merge(Total& total, const Total& later) {
+    EMBAG_UNROLL for (int lane = 0; lane < kLanes; ++lane) total[lane] += later[lane];
+  }
+
+  EMBAG_DEVICE Sum Divisor(int64_t segment) const {
+    return job.divisors ? static_cast<const Sum*>(job.divisors)[segment] : 1;
+  }
+
+  EMBAG_DEVICE Total ReduceGated(Range range, int64_t column) const {
+    Total total{};
+    const auto add = [&](uint32_t position, Sum weight, const Total& row, int64_t id) {
+      const auto gate = Read<Pack<int32_t, kLanes>>(job.gate + id * job.table.width + column);
+      const int32_t rank = job.ranks[position];
+      EMBAG_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+        if (gate[lane] == rank) total[lane] += weight * row[lane];
+      }
+    };
+    ForRows<S, 2>(job, range, column, true, add);
+    return total;
+  }
+};
+
+// The first of tied positions wins, and so does the first NaN.
+template <typename S>
+struct MaxReducer {
+  using Sum = typename S::Sum;
+  static constexpr int kLanes = S::kLanes;
+  struct Total {
+    Pack<Sum, kLanes> best;
+    Pack<uint32_t, kLanes> ends;  // one past the winner's position, or 0 if there is none
+    uint32_t bad;
+  };
+  static_assert(sizeof(Total) <= kForMaxima.partial_rows * kLanes * sizeof(Sum));
+
+  PoolJob job;
+
+  EMBAG_DEVICE Total Reduce(int64_t, Range range, int64_t column) const {
+    Total total{};
+    const auto add = [&](uint32_t position, Sum weight, const Pack<Sum, kLanes>& row, int64_t) {
+      EMBAG_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+        Offer(total, lane, weight * row[lane], position + 1);
+      }
+    };
+    total.bad = ForRows<S, (kLanes == 8 ? 2 : 4)>(job, range, column, true, add);
+    return total;
+  }
+
+  EMBAG_DEVICE static void Merge(Total& total, const Total& later) {
+    EMBAG_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      if (later.ends[lane] != 0) Offer(total, lane, later.best[lane], later.ends[lane]);
+    }
+    total.bad |= later.bad;
+  }
+
+  EMBAG_DEVICE static void Offer(Total& total, int lane, Sum value, uint32_t end) {
+    const Sum best = total.best[lane];
+    const bool keeps = total.ends[lane] != 0 && (value <= best || best != best);
+    total.best[lane] = keeps ? best : value;
+    total.ends[lane] = keeps ? total.ends[lane] : end;
+  }
+};
+
+}  // namespace embag::cuda

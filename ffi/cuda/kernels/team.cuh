@@ -1,0 +1,89 @@
+// Folds a row into one number, on a team of threads that ForEach launched. Every thread of the team
+// must make the same calls, and gets the same result.
+#pragma once
+
+#include "ffi/cuda/kernels/launch.cuh"
+
+namespace embag::cuda {
+
+// With two packs or more a thread, a row takes fewer shuffles and has as many loads in flight.
+inline int TeamFor(int64_t packs) {
+  int team = 1;
+  while (team < kWarpThreads && 4 * team <= packs) team *= 2;
+  return team;
+}
+
+EMBAG_DEVICE bool LeadsTeam() { return threadIdx.x == 0; }
+
+// Folds term(pack) over a row. Zero must be neutral to `fold`, which must commute.
+template <typename Term, typename Fold>
+EMBAG_DEVICE auto FoldRow(int64_t packs, Term term, Fold fold) {
+  decltype(term(0)) total = 0;
+  for (int64_t pack = threadIdx.x; pack < packs; pack += blockDim.x)
+    total = fold(total, term(pack));
+  // Only the team is named: the others in its warp may have left, or taken another branch.
+  const unsigned first = threadIdx.y * blockDim.x % kWarpThreads;
+  const unsigned mask = ~0u >> (kWarpThreads - blockDim.x) << first;
+  for (int distance = blockDim.x / 2; distance > 0; distance /= 2) {
+    total = fold(total, __shfl_xor_sync(mask, total, distance));
+  }
+  return total;
+}
+
+struct Plus {
+  template <typename T>
+  EMBAG_DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Larger {
+  template <typename T>
+  EMBAG_DEVICE T operator()(T a, T b) const {
+    return a > b || a != a ? a : b;
+  }
+};
+
+// Folds term(element) over the row whose packs `read` gives.
+template <typename Reader, typename Term, typename Fold>
+EMBAG_DEVICE auto FoldElements(int64_t packs, Reader read, Term term, Fold fold) {
+  const auto of_pack = [&](int64_t pack) {
+    const auto values = read(pack);
+    auto total = term(values[0]);
+    EMBAG_UNROLL for (unsigned lane = 1; lane < sizeof values / sizeof values[0]; ++lane) {
+      total = fold(total, term(values[lane]));
+    }
+    return total;
+  };
+  return FoldRow(packs, of_pack, fold);
+}
+
+// Dividing by the largest element first keeps the powers from overflowing or vanishing.
+template <typename Sum, typename Reader, typename Power, typename Root>
+EMBAG_DEVICE Sum ScaledNorm(int64_t packs, Reader read, Power power, Root root) {
+  const Sum largest = FoldElements(packs, read, [](Sum x) { return std::abs(x); }, Larger{});
+  if (largest == 0 || !std::isfinite(largest)) return largest;
+  return largest * root(FoldElements(
+                       packs, read, [&](Sum x) { return power(std::abs(x), largest); }, Plus{}));
+}
+
+template <typename Sum, typename Reader>
+EMBAG_DEVICE Sum EuclideanNorm(int64_t packs, Reader read) {
+  const Sum squares = FoldElements(packs, read, [](Sum x) { return x * x; }, Plus{});
+  if (Sum{0x1p-80} < squares && squares < Sum{0x1p120}) return std::sqrt(squares);
+  return ScaledNorm<Sum>(
+      packs, read, [](Sum x, Sum largest) { return x / largest * (x / largest); },
+      [](Sum powers) { return std::sqrt(powers); });
+}
+
+template <typename Sum, typename Reader>
+EMBAG_DEVICE Sum Norm(int64_t packs, Reader read, double p) {
+  const auto magnitude = [](Sum x) { return std::abs(x); };
+  if (p == 1) return FoldElements(packs, read, magnitude, Plus{});
+  if (std::isinf(p)) return FoldElements(packs, read, magnitude, Larger{});
+  return ScaledNorm<Sum>(
+      packs, read, [p](double x, double largest) { return std::pow(x / largest, p); },
+      [p](double powers) { return std::pow(powers, 1 / p); });
+}
+
+}  // namespace embag::cuda

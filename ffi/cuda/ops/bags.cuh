@@ -1,0 +1,16 @@
+// What several operations do with bags.
+#pragma once
+
+#include "ffi/common/jobs.h"
+#include "ffi/cuda/kernels/segments.cuh"
+
+namespace embag::cuda {
+
+// The bags as segments, which are faulty if the offsets are bad.
+Segments CheckedSegments(const Bags& bags, Call& call);
+
+// The sums of segments that need no check. A segment whose out_rows entry lies outside the result
+// is passed over.
+void SumSegments(const PoolJob& job, const Segments& segments, Call& call);
+
+}  // namespace embag::cuda

@@ -1,0 +1,69 @@
+// The tables of a lookup in several, in groups that one kernel can take as its parameters.
+#pragma once
+
+#include <vector>
+
+#include "ffi/common/jobs.h"
+#include "ffi/cuda/kernels/dispatch.cuh"
+#include "ffi/cuda/kernels/launch.cuh"
+
+namespace embag::cuda {
+
+struct Field {
+  Matrix table;
+  int64_t first_column;  // among the group's joined columns
+  int64_t first_row;     // if the group's tables were laid end to end
+};
+
+struct Fields {
+  static constexpr int kMost = 48;  // A kernel's parameters may take 4 KB.
+
+  Field fields[kMost];
+  int count = 0;
+  int lanes = kLoadBytes / 2;  // what all the tables and their joined columns allow
+  int64_t rows = 0;
+  int64_t widest = 0;
+  Matrix joined;  // the group's columns
+  Bags ids;       // all the groups' ids, a bag a sample
+  int64_t first_field = 0;
+
+  EMBAG_DEVICE int64_t Id(int64_t sample, int64_t field) const {
+    return ids.Id(sample * ids.bag_size + first_field + field);
+  }
+  // Both give the last field that starts there or before, and so never an empty one.
+  EMBAG_DEVICE int64_t AtColumn(int64_t column) const {
+    return FirstOf(count - 1, [&](int64_t i) { return fields[i + 1].first_column > column; });
+  }
+  EMBAG_DEVICE int64_t AtRow(int64_t row) const {
+    return FirstOf(count - 1, [&](int64_t i) { return fields[i + 1].first_row > row; });
+  }
+};
+
+// Each group stays within the limits of one table, so that its ids can be sorted together.
+inline std::vector<Fields> GroupFields(const MultiJob& job) {
+  const int64_t samples = job.joined.rows, tables = job.tables.size();
+  std::vector<Fields> groups;
+  for (int64_t index = 0, column = 0; index < tables; column += job.tables[index++].width) {
+    const Matrix& table = job.tables[index];
+    if (groups.empty() || groups.back().count == Fields::kMost ||
+        groups.back().rows + table.rows > kMaxRows ||
+        (groups.back().count + 1) * samples > kMaxIds) {
+      Fields& group = groups.emplace_back();
+      group.joined = job.joined.Block(0, column, samples, 0);
+      group.ids.ids = job.ids;
+      group.ids.wide_ids = job.wide_ids;
+      group.ids.bag_size = tables;
+      group.first_field = index;
+    }
+    Fields& group = groups.back();
+    group.fields[group.count++] = {table, group.joined.width, group.rows};
+    group.lanes =
+        CommonLanes({table, job.joined.Block(0, column, samples, table.width)}, group.lanes);
+    group.rows += table.rows;
+    group.widest = std::max(group.widest, table.width);
+    group.joined.width += table.width;
+  }
+  return groups;
+}
+
+}  // namespace embag::cuda

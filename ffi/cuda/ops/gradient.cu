@@ -1,0 +1,122 @@
+// Dense gradients of tables. The ids are sorted, and each named row is then one segment's sum.
+#include "ffi/cuda/kernels/reducers.cuh"
+#include "ffi/cuda/ops/bags.cuh"
+#include "ffi/cuda/ops/fields.cuh"
+#include "ffi/cuda/ops/ops.h"
+#include "ffi/cuda/ops/sort.cuh"
+
+namespace embag::cuda {
+namespace {
+
+// The job whose table is the cotangent, and whose ids are the sorted entries' bags.
+PoolJob TransposedJob(const Runs& runs, const int32_t* sources, const Matrix& cotangent) {
+  PoolJob job;
+  job.bags.ids = sources;
+  job.bags.num_rows = cotangent.rows;
+  job.table = cotangent;
+  job.out_rows = runs.rows;
+  return job;
+}
+
+// Folds each entry's divisor into its weight. Entries with a zero divisor lose their bag, so that
+// they add nothing even to a cotangent that is not finite.
+template <typename Sum>
+void TransposeAndSum(const GradientJob job, Call& call) {
+  const Segments bags = CheckedSegments(job.bags, call);
+  const Keys unsorted = KeysOfBags(job.bags, bags, call);
+  const Runs runs = RoomForRuns(unsorted, call);
+  const Keys keys = SortIntoRuns(unsorted, runs, call);
+
+  int32_t* sources = call.Take<int32_t>(keys.size);
+  int32_t* ranks = job.winners ? call.Take<int32_t>(keys.size) : nullptr;
+  Sum* weights = job.weights || job.divisors ? call.Take<Sum>(keys.size) : nullptr;
+  ForEach(call, keys.size, [=] __device__(int64_t entry) {
+    if (!keys.Kept(entry)) return;
+    const int64_t position = keys.positions[entry], bag = bags.At(position);
+    const Sum divisor = job.divisors ? static_cast<const Sum*>(job.divisors)[bag] : 1;
+    const Sum weight = job.weights ? static_cast<const Sum*>(job.weights)[position] : 1;
+    sources[entry] = divisor == 0 ? -1 : bag;
+    if (ranks) ranks[entry] = position - bags.Start(bag);
+    if (weights) weights[entry] = weight / divisor;
+  });
+
+  PoolJob sums = TransposedJob(runs, sources, job.cotangent);
+  sums.out = job.out;
+  sums.sum_type = job.sum_type;
+  sums.weights = weights;
+  sums.gate = job.winners;
+  sums.ranks = ranks;
+  SumSegments(sums, SegmentsOf(runs), call);
+}
+
+// A run's terms are its own table's columns of the joined cotangent.
+template <typename S>
+struct FieldReducer : SumReducer<S> {
+  using Total = typename SumReducer<S>::Total;
+
+  Fields group;
+
+  EMBAG_DEVICE const Field& FieldOf(int64_t run) const {
+    return group.fields[group.AtRow(this->job.out_rows[run])];
+  }
+  EMBAG_DEVICE Total Reduce(int64_t run, Range range, int64_t column) const {
+    const Field& field = FieldOf(run);
+    if (column >= field.table.width) return {};
+    return SumReducer<S>::Reduce(run, range, field.first_column + column);
+  }
+};
+
+template <typename S>
+void SumFieldsAs(S, const PoolJob& job, const Fields& group, const Segments& runs, Call& call) {
+  const auto totals = ReduceLongSegments(FieldReducer<S>{{job}, group}, runs, group.widest, call);
+  ForEachPack(call, runs.count, totals.packs, [=] __device__(int64_t run, int64_t pack) {
+    const Field& field = totals.reducer.FieldOf(run);
+    const int64_t row = totals.reducer.job.out_rows[run] - field.first_row;
+    if (row >= field.table.rows || pack * S::kLanes >= field.table.width) return;
+    WriteAt(ConvertAll<typename S::Element>(totals(run, pack)), field.table, row, pack * S::kLanes);
+  });
+}
+
+// One sort serves the whole group, as if its tables were laid end to end.
+void GroupGradient(const Fields group, Call call) {
+  const uint32_t fields = group.count;
+  const auto row_at = [=] __device__(uint32_t position) {
+    const Field& field = group.fields[position % fields];
+    const int64_t id = group.Id(position / fields, position % fields);
+    return 0 <= id && id < field.table.rows ? field.first_row + id : -1;
+  };
+  const Keys unsorted = MakeKeys(group.joined.rows * fields, group.rows, row_at, call);
+  const Runs runs = RoomForRuns(unsorted, call);
+  const Keys keys = SortIntoRuns(unsorted, runs, call);
+  ForEach(call, keys.size, [=] __device__(int64_t entry) { keys.positions[entry] /= fields; });
+
+  const PoolJob job = TransposedJob(runs, keys.positions, group.joined);
+  const auto sum = [&](auto shape) { SumFieldsAs(shape, job, group, SegmentsOf(runs), call); };
+  switch (group.joined.type) {
+    case Float::kF16:
+      return WithLanes<Half, float>(group.lanes, sum);
+    case Float::kBF16:
+      return WithLanes<BFloat16, float>(group.lanes, sum);
+    case Float::kF32:
+      return WithLanes<float, float>(group.lanes, sum);
+    case Float::kF64:
+      return WithLanes<double, double>(group.lanes, sum);
+  }
+}
+
+}  // namespace
+
+void TableGradient(const GradientJob& job, Call& call) {
+  call.Clear(job.out.data, job.out.Bytes());
+  if (job.out.Bytes() == 0 || job.bags.num_ids == 0 || job.bags.num_bags == 0) return;
+  (job.sum_type == Float::kF64 ? TransposeAndSum<double> : TransposeAndSum<float>)(job, call);
+}
+
+void MultiGradient(const MultiJob& job, Call& call) {
+  for (const Matrix& table : job.tables) call.Clear(table.data, table.Bytes());
+  for (const Fields& group : GroupFields(job)) {
+    if (group.joined.Bytes() > 0 && group.rows > 0) GroupGradient(group, call);
+  }
+}
+
+}  // namespace embag::cuda

@@ -1,0 +1,40 @@
+// Column-wise maxima of rows.
+#include "ffi/cuda/kernels/dispatch.cuh"
+#include "ffi/cuda/kernels/reducers.cuh"
+#include "ffi/cuda/ops/bags.cuh"
+#include "ffi/cuda/ops/ops.h"
+
+namespace embag::cuda {
+namespace {
+
+template <typename S>
+void MaxAs(S, const PoolJob& job, const Segments& segments, Call& call) {
+  const auto totals = ReduceLongSegments(MaxReducer<S>{job}, segments, job.table.width, call);
+  ForEachPack(call, segments.count, totals.packs, [=] __device__(int64_t bag, int64_t pack) {
+    constexpr int N = S::kLanes;
+    const PoolJob& own = totals.reducer.job;
+    const auto total = totals(bag, pack);
+    const bool poisoned = (total.bad && own.poison) || totals.segments.Faulty();
+    WriteConverted(poisoned ? NaNs<typename S::Sum, N>() : total.best, own.out, bag, pack * N);
+    if (!own.winners) return;
+    const uint32_t begin = totals.segments.Of(bag).begin;
+    Pack<int32_t, N> winners;
+    EMBAG_UNROLL for (int lane = 0; lane < N; ++lane) {
+      winners[lane] =
+          total.ends[lane] == 0 ? -1 : static_cast<int32_t>(total.ends[lane] - 1 - begin);
+    }
+    Write(winners, own.winners + bag * own.out.width + pack * N);
+  });
+}
+
+}  // namespace
+
+void PoolMax(const PoolJob& job, Call& call) {
+  if (job.out.Bytes() == 0) return;
+  const Segments segments = CheckedSegments(job.bags, call);
+  const int lanes = CommonLanes({job.table, job.out, Beside(job.out, job.winners)});
+  WithShape(job.table.type, job.sum_type, lanes,
+            [&](auto shape) { MaxAs(shape, job, segments, call); });
+}
+
+}  // namespace embag::cuda

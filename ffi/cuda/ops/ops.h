@@ -1,0 +1,30 @@
+// Whole operations, with the meanings of their namesakes on the CPU. Each queues its kernels on the
+// call's stream and returns. With bad offsets no id counts, and pooled results are NaN.
+#pragma once
+
+#include "ffi/common/jobs.h"
+#include "ffi/common/run_jobs.h"
+#include "ffi/cuda/call.h"
+
+namespace embag::cuda {
+
+void PoolSum(const PoolJob& job, Call& call);
+void PoolMax(const PoolJob& job, Call& call);
+void TableGradient(const GradientJob& job, Call& call);
+void MultiLookup(const MultiJob& job, Call& call);
+void MultiGradient(const MultiJob& job, Call& call);
+// For bags of one id and nothing to compute.
+void CopyRows(const PoolJob& job, Call& call);
+void PutRows(const PutJob& job, Call& call);
+void RowDot(const RowDotJob& job, Call& call);
+void IdNorms(const NormJob& job, Call& call);
+void IdCounts(const CountJob& job, Call& call);
+void BagSizes(const CountJob& job, Call& call);
+void IdBags(const CountJob& job, Call& call);
+
+void SortEntries(const SortJob& job, Call& call);
+void ConsumeRuns(const RunJob& job, Call& call);
+void Accumulate(const AccumulateJob& job, Call& call);
+void WriteOne(float* to, Call& call);
+
+}  // namespace embag::cuda

@@ -1,0 +1,79 @@
+// Operations that turn each id's row into one number, on a team of threads for each id.
+#include "ffi/cuda/kernels/dispatch.cuh"
+#include "ffi/cuda/kernels/team.cuh"
+#include "ffi/cuda/ops/bags.cuh"
+#include "ffi/cuda/ops/ops.h"
+
+namespace embag::cuda {
+namespace {
+
+// `numbers` holds each position's bag, or is null when the bags are of one size.
+template <typename S>
+void DotsAs(S, const RowDotJob job, const int32_t* numbers, Call& call) {
+  using Sum = typename S::Sum;
+  const int64_t packs = job.table.width / S::kLanes;
+  const auto each = [=] __device__(uint32_t position) {
+    constexpr int N = S::kLanes;
+    const int64_t bag =
+        numbers ? numbers[position] : position / static_cast<uint32_t>(job.bags.bag_size);
+    const int64_t id = bag < job.bags.num_bags ? job.bags.Id(position) : -1;
+    const Sum divisor = !job.bags.Counts(id) ? 0
+                        : job.divisors       ? static_cast<const Sum*>(job.divisors)[bag]
+                                             : 1;
+    const auto term = [&](int64_t pack) {
+      const auto row = ConvertAll<Sum>(ReadAt<typename S::Element, N>(job.table, id, pack * N));
+      const auto cotangent = ReadAt<Sum, N>(job.cotangent, bag, pack * N);
+      Sum dot = 0;
+      EMBAG_UNROLL for (int lane = 0; lane < N; ++lane) dot += row[lane] * cotangent[lane];
+      return dot;
+    };
+    const Sum dot = divisor == 0 ? 0 : FoldRow(packs, term, Plus{}) / divisor;
+    if (LeadsTeam()) static_cast<Sum*>(job.out.data)[position] = dot;
+  };
+  ForEach(call, job.bags.num_ids, each, TeamFor(packs));
+}
+
+template <typename S>
+EMBAG_DEVICE typename S::Sum NormOfRow(const NormJob& job, int64_t id, int64_t packs) {
+  using Sum = typename S::Sum;
+  const auto read = [&](int64_t pack) {
+    return ConvertAll<Sum>(ReadAt<typename S::Element, S::kLanes>(job.table, id, pack * S::kLanes));
+  };
+  if constexpr (S::kLanes == 1) {
+    if (job.p != 2) return Norm<Sum>(packs, read, job.p);
+  }
+  return EuclideanNorm<Sum>(packs, read);
+}
+
+template <typename S>
+void NormsAs(S, const NormJob job, const Segments bags, Call& call) {
+  const int64_t packs = job.table.width / S::kLanes;
+  const auto each = [=] __device__(int64_t position) {
+    const int64_t id = position < bags.End() ? job.bags.Id(position) : -1;
+    const typename S::Sum norm = job.bags.Counts(id) ? NormOfRow<S>(job, id, packs) : 0;
+    if (LeadsTeam()) static_cast<typename S::Sum*>(job.out.data)[position] = norm;
+  };
+  ForEach(call, job.bags.num_ids, each, TeamFor(packs));
+}
+
+}  // namespace
+
+void RowDot(const RowDotJob& job, Call& call) {
+  if (job.table.width == 0) return call.Clear(job.out.data, job.out.Bytes());
+  int32_t* numbers = nullptr;
+  if (job.bags.offsets) {
+    numbers = call.Take<int32_t>(job.bags.num_ids);
+    IdBags({job.bags, numbers}, call);
+  }
+  WithShape(job.table.type, job.out.type, CommonLanes({job.table, job.cotangent}),
+            [&](auto shape) { DotsAs(shape, job, numbers, call); });
+}
+
+void IdNorms(const NormJob& job, Call& call) {
+  const Segments bags = CheckedSegments(job.bags, call);
+  // Only the kernels that take one column at a time have the code for other orders.
+  WithShape(job.table.type, job.out.type, job.p == 2 ? CommonLanes({job.table}) : 1,
+            [&](auto shape) { NormsAs(shape, job, bags, call); });
+}
+
+}  // namespace embag::cuda

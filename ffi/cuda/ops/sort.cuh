@@ -1,0 +1,46 @@
+// Groups positions by the row they name, so that each row's sum has one owner and one order.
+#pragma once
+
+#include "ffi/common/run_jobs.h"
+#include "ffi/cuda/kernels/segments.cuh"
+
+namespace embag::cuda {
+
+// A key and a position for each entry. A key is a row, or the number of rows for a dropped entry.
+struct Keys {
+  int64_t size;
+  int64_t num_rows;
+  uint32_t* rows;
+  int32_t* positions;
+  const int32_t* run_numbers = nullptr;  // once sorted, each kept entry's run, counted from 1
+
+  EMBAG_DEVICE bool Kept(int64_t entry) const { return rows[entry] < num_rows; }
+};
+
+// `row_at(position)` gives anything outside the table to drop that position.
+template <typename RowAt>
+Keys MakeKeys(int64_t size, int64_t num_rows, RowAt row_at, Call& call) {
+  const Keys keys{size, num_rows, call.Take<uint32_t>(size), call.Take<int32_t>(size)};
+  ForEach(call, size, [=] __device__(int64_t position) {
+    const int64_t row = row_at(position);
+    keys.rows[position] = 0 <= row && row < keys.num_rows ? row : keys.num_rows;
+    keys.positions[position] = position;
+  });
+  return keys;
+}
+
+// The keys of the ids that count.
+Keys KeysOfBags(const Bags& bags, const Segments& segments, Call& call);
+
+// Scratch for the count, rows and offsets of as many runs as the keys could make.
+Runs RoomForRuns(const Keys& keys, Call& call);
+
+// Returns the keys in a stable order by row, and fills the count, rows and offsets of `out`.
+Keys SortIntoRuns(Keys keys, const Runs& out, Call& call);
+
+inline Segments SegmentsOf(const Runs& runs) {
+  if (!runs.offsets) return {runs.capacity, runs.capacity, nullptr, 1};
+  return {runs.capacity, runs.entries.size, runs.offsets};
+}
+
+}  // namespace embag::cuda

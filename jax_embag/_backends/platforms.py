@@ -1,0 +1,53 @@
+"""What differs between the calls of one kernel on the CPU and on CUDA."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Work(NamedTuple):
+    """What a call's scratch follows from. Either size may be symbolic."""
+
+    ids: Any = 0
+    row_bytes: Any = 0  # of a row of sums
+
+
+@dataclasses.dataclass(frozen=True)
+class Platform:
+    """One extension module's kernels.
+
+    Attributes:
+        prefix: before a kernel's name, makes that of its custom call.
+        handlers: by the kernel's name.
+        scratch_bytes: takes a kernel's name, and gives None if that takes no scratch.
+        pools_narrow_ids: whether pooling is faster for int32 ids than for int64.
+    """
+
+    prefix: str
+    handlers: dict[str, object]
+    scratch_bytes: Callable[[str, Work], Any]
+    pools_narrow_ids: bool
+
+    @property
+    def targets(self) -> dict[str, object]:
+        return {self.prefix + kernel: handler for kernel, handler in self.handlers.items()}
+
+
+def of_cpu(module: Any) -> Platform:
+    def scratch_bytes(kernel: str, work: Work) -> Any:
+        per_id = module.SCRATCH_BYTES_PER_ID.get(kernel)
+        return None if per_id is None else (work.ids + 1) * per_id
+
+    return Platform("jax_embag_", module.registrations(), scratch_bytes, pools_narrow_ids=True)
+
+
+def of_cuda(module: Any) -> Platform:
+    def scratch_bytes(kernel: str, work: Work) -> Any:
+        """`ffi/cuda/scratch.h` explains it."""
+        per_id, partial_rows = module.SCRATCH_NEEDS[kernel]
+        slots = work.ids // (module.PIECE - 1) + module.MAX_LEVELS
+        partials = slots * partial_rows * work.row_bytes
+        return module.FIXED_SCRATCH_BYTES + work.ids * per_id + partials
+
+    handlers = module.registrations()
+    return Platform("jax_embag_cuda_", handlers, scratch_bytes, pools_narrow_ids=False)
