@@ -1,15 +1,33 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CXX_SOURCES := $(shell find ffi -name '*.cc' -o -name '*.h')
+CXX_SOURCES := $(shell find ffi -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+CXX_TESTS := $(shell find tests -name '*.cc' -o -name '*.h' -o -name '*.cuh')
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test bench lint format clean
+.PHONY: demo test test-emulated test-gpu bench bench-gpu gpu lint format clean
 
 demo: $(VENV)/built $(VENV)/with-examples
 	$(BIN)/python examples/movielens.py
 
 test: $(VENV)/built $(VENV)/with-test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# The CUDA kernels on the host, under AddressSanitizer and UBSan. It needs Linux and GCC.
+test-emulated: $(VENV)/built $(VENV)/with-test
+	$(MAKE) --silent --jobs $(shell nproc) --file tests/cuda/emulation/Makefile \
+	  PYTHON=$(BIN)/python OUT=$(VENV)/emulation
+	EMULATED_CUDA=$(abspath $(VENV))/emulation/emulated.so JAX_PLATFORMS=cpu \
+	  LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 \
+	  $(PYTEST) --capture sys -m kernels $(ARGS)
+
+# On a GPU, in an environment of its own.
+test-gpu bench-gpu: %-gpu:
+	JAX_EMBAG_CUDA=ON $(MAKE) gpu $* VENV=$(VENV)/gpu
+
+gpu: $(VENV)/with-cuda $(VENV)/built
+	$(BIN)/python -c 'import jax; print(*jax.devices("cuda"))'
 
 bench: $(VENV)/built $(VENV)/with-bench $(VENV)/with-peers
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -18,11 +36,11 @@ lint: $(VENV)/built $(VENV)/with-lint $(VENV)/with-bench $(VENV)/with-peers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES) $(CXX_TESTS)
 
 format: $(VENV)/with-lint
 	$(BIN)/ruff format .
-	@$(BIN)/clang-format -i $(CXX_SOURCES)
+	@$(BIN)/clang-format -i $(CXX_SOURCES) $(CXX_TESTS)
 
 clean:
 	rm -rf $(VENV) build dist
@@ -31,9 +49,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # An editable install: Python changes show at once, and C++ changes on the next make.
-$(VENV)/built: pyproject.toml CMakeLists.txt ffi/cpu/CMakeLists.txt $(CXX_SOURCES) | $(BIN)/pip
+$(VENV)/built: pyproject.toml CMakeLists.txt $(wildcard ffi/*/CMakeLists.txt) $(CXX_SOURCES) | $(BIN)/pip
 	@echo "Building the kernels, which takes a few minutes."
-	$(BIN)/pip install --quiet --editable .
+	@rm -rf $(VENV)/report
+	JAX_EMBAG_CUDA_REPORT=$(abspath $(VENV))/report \
+	  $(BIN)/pip install --quiet --log $(VENV)/report/build.log --editable .
 	@touch $@
 
 # Installs one extra's requirements. Asking pip for ".[extra]" would build the kernels again.

@@ -10,43 +10,48 @@ os.environ.setdefault(
     + " --xla_cpu_use_fusion_emitters=false"
     * importlib.metadata.version("jaxlib").startswith("0.10."),
 )
+# Several processes share a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# On a GPU, float32 products would otherwise round their operands to fewer bits.
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
 import jax
 import numpy as np
 import pytest
 
-import jax_embag as je
-from jax_embag._backends import selection
+from tests import kernels
+from tests.cuda import emulated
 
-ISAS = je.backend_info().available_isas
-
-
-def _using(name):
-    if name == "jax":
-        with selection.pure_jax():
-            yield name
-        return
-    before = selection.cpu.active_isa()
-    selection.cpu.select_isa(name)
-    yield name
-    selection.cpu.select_isa(before)
+PURE = [] if emulated.LIBRARY else ["jax"]
 
 
-@pytest.fixture(params=[*ISAS, "jax"])
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"backend", "isa"} & set(item.fixturenames):
+            item.add_marker("kernels")
+        if kernels.ON_CUDA and item.get_closest_marker("cpu_kernels"):
+            item.add_marker(pytest.mark.skip(reason="is about the CPU's kernels"))
+
+
+@pytest.fixture(params=[*kernels.VARIANTS, *PURE])
 def backend(request):
-    """Each instruction set that this machine has, and the pure-JAX path."""
-    yield from _using(request.param)
+    """Each variant of the native kernels, and the pure-JAX path."""
+    with kernels.using(request.param):
+        yield request.param
 
 
-@pytest.fixture(params=ISAS)
+@pytest.fixture(params=kernels.VARIANTS)
 def isa(request):
-    yield from _using(request.param)
+    with kernels.using(request.param):
+        yield request.param
 
 
-@pytest.fixture(params=[*ISAS[-1:], "jax"])
+@pytest.fixture(params=[*kernels.VARIANTS[-1:], *PURE])
 def path(request):
-    """Native and pure, for behaviour that does not depend on the instruction set."""
-    yield from _using(request.param)
+    """Native and pure, for behaviour that does not depend on the variant."""
+    with kernels.using(request.param):
+        yield request.param
 
 
 @pytest.fixture

@@ -118,7 +118,7 @@ def compiled(function, *args, **jit_options):
 
 def kernels_called(function, *args):
     text = compiled(function, *args).as_text()
-    return sorted(re.findall(r'custom_call_target="jax_embag_(\w+)"', text))
+    return sorted(re.findall(r'custom_call_target="jax_embag_(?:cuda_)?(\w+)"', text))
 
 
 def temporary_bytes(function, *args, **jit_options):
@@ -127,6 +127,7 @@ def temporary_bytes(function, *args, **jit_options):
 
 def run_python(*arguments, cwd=ROOT, **environment):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_EMBAG_", "XLA_"))}
+    inherited["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     return subprocess.run(
         [sys.executable, *arguments],
         env=inherited | environment,

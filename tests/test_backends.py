@@ -13,7 +13,7 @@ import pytest
 import jax_embag as je
 from jax_embag import _selfcheck
 from jax_embag._backends import native, selection
-from jax_embag._primitives import kernel
+from tests.kernels import ON_CUDA
 from tests.support import (
     FLOATS,
     ROOT,
@@ -85,7 +85,9 @@ def test_temporary_memory_follows_the_ids_not_the_rows(mode, dtype):
 
     base = measure(1000, 16, 10_000)
     assert base < 100 * 80_000
-    assert measure(1_000_000, 1024, 10_000) < base + 8 * 1024 * 16  # a few [bags, width] arrays
+    # A few [bags, width] arrays. On CUDA, up to three partial rows for every 63 ids, in two calls.
+    partial_rows = 4 * (80_000 // 63 + 5) if ON_CUDA else 0
+    assert measure(1_000_000, 1024, 10_000) < base + (8 * 4 + partial_rows) * 1024 * 4
 
 
 def test_a_lookup_leaves_no_effect_to_slow_dispatch():
@@ -96,22 +98,27 @@ def lower_for(platform):
     return jax.jit(trained()).trace(T, None, IDS).lower(lowering_platforms=(platform,)).as_text()
 
 
-def test_a_gpu_gets_pure_jax_and_one_warning():
-    kernel._warn_of_missing_gpu_kernels.cache_clear()
+@pytest.mark.parametrize("platform", ["cuda", "rocm"])
+def test_a_gpu_without_kernels_gets_pure_jax_and_one_warning(platform, monkeypatch):
+    monkeypatch.delitem(selection.SERVED, "cuda", raising=False)
+    selection._warn_of_missing_gpu_kernels.cache_clear()
+    jax.clear_caches()
     with pytest.warns(UserWarning, match="no kernels for this GPU") as caught:
-        text = lower_for("cuda") + lower_for("rocm")
+        text = lower_for(platform) + lower_for(platform)
+    jax.clear_caches()
     assert len(caught) == 1
     assert "custom_call" not in text
 
 
 def test_a_tpu_and_a_forced_pure_path_get_no_warning():
-    kernel._warn_of_missing_gpu_kernels.cache_clear()
+    selection._warn_of_missing_gpu_kernels.cache_clear()
     with warnings.catch_warnings(action="error"):
         assert "custom_call" not in lower_for("tpu")
         with selection.pure_jax():
             assert "custom_call" not in lower_for("cuda")
 
 
+@pytest.mark.cpu_kernels
 def test_a_handler_refuses_operands_that_do_not_fit():
     call = jax.ffi.ffi_call("jax_embag_pool", jax.ShapeDtypeStruct((3, 2), "float32"))
     absent = jnp.zeros(0)
@@ -159,6 +166,23 @@ def test_a_broken_extension_is_an_error_unless_pure_jax_is_forced(tmp_path):
     assert run(JAX_EMBAG_BACKEND="jax").stdout.split() == ["jax", "None"]
 
 
+LOWER_FOR_CUDA = """
+import jax, jax_embag as je
+print(je.backend_info().platforms["cuda"])
+jax.jit(lambda: je.embedding([[1.0]], [0])).trace().lower(lowering_platforms=["cuda"])
+"""
+
+
+def test_a_broken_cuda_extension_is_named_in_the_warning(tmp_path):
+    shutil.copytree(ROOT / "jax_embag", tmp_path / "jax_embag")
+    shutil.copy(selection.cpu.__file__, tmp_path / "jax_embag")
+    (tmp_path / "jax_embag" / "_cuda.so").write_text("not a library")
+    packages = ":".join(site.getsitepackages())
+    result = run_python("-S", "-c", LOWER_FOR_CUDA, cwd=tmp_path, PYTHONPATH=packages)
+    assert (result.returncode, result.stdout) == (0, "jax\n")
+    assert f"They were built, but did not load: {tmp_path}" in result.stderr
+
+
 def test_flax_is_imported_only_when_a_layer_is_used():
     code = "import sys, jax_embag as je; print('flax' in sys.modules, je.nnx.Embedding.__name__)"
     assert output_of("-c", code).split() == ["False", "Embedding"]
@@ -167,14 +191,14 @@ def test_flax_is_imported_only_when_a_layer_is_used():
 def test_the_self_check_passes():
     output = output_of("-m", "jax_embag")
     assert "cpu: native kernels" in output
-    assert output.count("checks ok") == 4
+    assert output.count("checks ok") == 4 * len({*jax.local_devices(), *jax.devices("cpu")})
 
 
 def test_the_self_check_notices_a_wrong_kernel(monkeypatch, capsys):
     call = native._call
 
-    def wrong_row_dot(name, *args, **options):
-        results = call(name, *args, **options)
+    def wrong_row_dot(on, name, *args, **options):
+        results = call(on, name, *args, **options)
         return [results[0] * 1.01] if name == "row_dot" else results
 
     monkeypatch.setattr(native, "_call", wrong_row_dot)

@@ -51,6 +51,7 @@ def test_a_table_in_steady_use_moves_to_huge_pages(setting):
     assert int(moved) < 8 if setting == "0" else int(moved) >= 32
 
 
+@pytest.mark.cpu_kernels
 def test_megabytes_of_unused_rows_read_as_zeros(rng):
     values = rng.integers(-8, 9, (40_000, 64)).astype("float32")
     summed = jax.jit(lambda ids: je.SparseRows.from_rows(ids, values, (50_000, 64)).rows()[1])

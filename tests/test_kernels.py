@@ -9,6 +9,8 @@ import pytest
 
 import jax_embag as je
 from jax_embag._backends import native
+from tests.cuda import emulated
+from tests.kernels import ON_CUDA
 from tests.support import (
     FLOATS,
     MODES,
@@ -47,7 +49,7 @@ def test_every_width(isa, rng, width):
 
 @pytest.mark.parametrize("width", [1, 7, 43])
 def test_the_kernels_for_tables_that_need_64_bit_ids(isa, rng, x64, monkeypatch, width):
-    monkeypatch.setattr(native, "_with_narrow_ids", lambda matrix: matrix)
+    monkeypatch.setattr(native, "_for_pooling", lambda _, matrix: matrix)
     table, cotangent = small_integers(rng, (2, 11, width))
     ids = np.append(rng.integers(11, size=30), 2**32 + 1)
     for mode in ("max", "sum"):
@@ -138,6 +140,7 @@ def test_row_dots_split_across_tasks(isa, rng):
     assert_equal(got, np.pad(want, (0, 1000)))
 
 
+@pytest.mark.skipif(bool(emulated.LIBRARY), reason="too slow; a million ids are tested instead")
 def test_a_count_past_float32s_integers(isa):
     ids = jnp.zeros(2**24 + 2**20, np.int32)
     total, gradient = jax.value_and_grad(lambda t: je.embedding_bag(t, ids, mode="sum")[0])(
@@ -153,8 +156,8 @@ def test_conversions_of_every_16_bit_value(isa, dtype, width):
         table = values.reshape(-1, width)
         return je.embedding(table, np.arange(len(table)), out_dtype=out_dtype).ravel()
 
-    def normal(values):  # XLA flushes what is subnormal in float32.
-        return np.where(np.abs(values) < np.finfo(np.float32).tiny, 0, values)
+    def normal(values):  # On the CPU, XLA flushes what is subnormal in float32.
+        return np.where(np.abs(values) < np.finfo(np.float32).tiny * (not ON_CUDA), 0, values)
 
     with np.errstate(all="ignore"):
         every = np.arange(2**16, dtype=np.uint16).view(jnp.dtype(dtype))

@@ -1,0 +1,18 @@
+// Stands in for CUB's scan.
+#pragma once
+
+#include <cub/storage.h>
+
+#include <numeric>
+
+namespace cub {
+
+struct DeviceScan {
+  template <typename T>
+  static cudaError_t InclusiveSum(void* storage, size_t& bytes, const T* in, T* out, int size,
+                                  cudaStream_t stream) {
+    return WithStorage(storage, bytes, size, stream, [=] { std::partial_sum(in, in + size, out); });
+  }
+};
+
+}  // namespace cub
