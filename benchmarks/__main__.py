@@ -3,10 +3,10 @@
 import argparse
 import dataclasses
 import json
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import jax
 import torch
 
 from benchmarks import accuracy, bags, lookups, machine, memory, plot, workloads
@@ -23,7 +23,12 @@ def _arguments() -> argparse.Namespace:
         description="Times jax_embag beside plain JAX, PyTorch and FBGEMM.",
     )
     tasks = [task.name.lower() for task in Task]
-    parser.add_argument("--suite", choices=_SUITES, nargs="+", help="by default, all")
+    parser.add_argument(
+        "--suite",
+        choices=("large", *_SUITES),
+        nargs="+",
+        help="by default all, and large only on a GPU",
+    )
     parser.add_argument("--task", choices=tasks, nargs="+", default=tasks, help="by default, all")
     parser.add_argument("--match", default="", help="only bag workloads whose name holds this")
     parser.add_argument(
@@ -33,7 +38,9 @@ def _arguments() -> argparse.Namespace:
         "--out", type=Path, default=Path("build/bench"), help="the folder for the JSON and the plot"
     )
     arguments = parser.parse_args()
-    if not any(arguments.match in str(w) for w in workloads.MAIN + workloads.NEIGHBOURS):
+    if not any(
+        arguments.match in str(w) for w in workloads.MAIN + workloads.NEIGHBOURS + workloads.LARGE
+    ):
         parser.error(f"no workload's name holds {arguments.match!r}")
     return arguments
 
@@ -41,21 +48,25 @@ def _arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = _arguments()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    jax.config.update("jax_platforms", "cpu")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
+    machine.choose_device()
     torch.sparse.check_sparse_tensor_invariants.disable()  # type: ignore[no-untyped-call]
     effort = Effort(rounds=1, seconds=0.1) if arguments.quick else Effort(rounds=5, seconds=0.15)
     facts = machine.describe() | machine.limits(effort)
     print(Table("machine", [{"Fact": k, "Value": v} for k, v in facts.items()]), flush=True)
 
+    rate = facts["copies, GB/s read and written" if machine.on_gpu() else "streaming reads, GB/s"]
+
     def of_bags(name: str, listed: Iterable[workloads.Workload]) -> Callable[..., Iterable[Table]]:
         chosen = [workload for workload in listed if arguments.match in str(workload)]
         tasks = [Task[task.upper()] for task in arguments.task if chosen]
-        return lambda effort: bags.run(name, chosen, tasks, effort, facts["streaming reads, GB/s"])
+        return lambda effort: bags.run(name, chosen, tasks, effort, rate)
 
     brief = arguments.quick and not (arguments.suite or arguments.match)
     suites = {
         "main": of_bags("main", workloads.MAIN[:5] if brief else workloads.MAIN),
         "neighbours": of_bags("neighbours", workloads.NEIGHBOURS),
+        "large": of_bags("large", workloads.LARGE),
         "scaling": bags.run_scaling,
         "memory": memory.run,
         "lookups": lookups.run_single,
@@ -64,7 +75,8 @@ def main() -> None:
         "multiply": accuracy.run,
     }
     tables = []
-    for name in arguments.suite or _SUITES[: 1 if brief else 2 if arguments.match else None]:
+    usual = _SUITES[: 1 if brief else 2 if arguments.match else None]
+    for name in arguments.suite or (("large", *usual) if machine.on_gpu() and not brief else usual):
         for table in suites[name](effort):
             print(table, flush=True)
             tables.append(table)

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import torch
-from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm_ops
 
 from benchmarks import contenders as shared
 from benchmarks.contenders import FBGEMM, TORCH, Contender, Task, movements
+from benchmarks.machine import awaited, on_gpu
 from benchmarks.workloads import PADDING, Data, Feature, Workload
 
 ID_TYPES = {"int32": torch.int32, "int64": torch.int64}
@@ -23,7 +23,7 @@ def tensor(array: Any, dtype: torch.dtype | None = None) -> Any:
 
 
 def arrays(tensors: Any) -> list[Any]:
-    return [x.detach().float().numpy() for x in tensors]
+    return [x.detach().float().cpu().numpy() for x in tensors]
 
 
 def _native(task: Task, workload: Workload, data: Data, id_type: torch.dtype) -> Contender:
@@ -56,7 +56,7 @@ def _native(task: Task, workload: Workload, data: Data, id_type: torch.dtype) ->
         return [*results, *torch.autograd.grad(results, tables + weights[batch], targets)]
 
     if not task.is_step:
-        return Contender(dense if trains else forward, arrays)
+        return Contender(awaited(dense if trains else forward), arrays)
     if task is Task.ADAGRAD:
         optimizer: Any = torch.optim.Adagrad(
             tables, shared.RATE, initial_accumulator_value=shared.START
@@ -74,7 +74,7 @@ def _native(task: Task, workload: Workload, data: Data, id_type: torch.dtype) ->
         optimizer.step()
         return [own.grad for own in weights[batch]]
 
-    return Contender(step, lambda grads: movements(arrays(tables), data) + arrays(grads))
+    return Contender(awaited(step), lambda grads: movements(arrays(tables), data) + arrays(grads))
 
 
 def native(task: Task, workload: Workload, data: Data) -> dict[str, Contender]:
@@ -99,6 +99,8 @@ def _joined(batch: list[Feature], workload: Workload, id_type: torch.dtype) -> t
 
 
 def _fbgemm(task: Task, workload: Workload, data: Data, id_type: torch.dtype) -> Contender:
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm_ops
+
     # Its widths are multiples of 4. The added zeros dilute each row's mean square,
     # which the rate and eps undo.
     width, wide = workload.width, -(-workload.width // 4) * 4
@@ -143,8 +145,8 @@ def _fbgemm(task: Task, workload: Workload, data: Data, id_type: torch.dtype) ->
 
 
 def fbgemm(task: Task, workload: Workload, data: Data) -> dict[str, Contender]:
-    """On the CPU it has neither `max` nor bfloat16."""
-    supported = workload.mode != "max" and workload.dtype != "bfloat16"
+    """Its CPU build is the one installed, which has neither `max` nor bfloat16."""
+    supported = not on_gpu() and workload.mode != "max" and workload.dtype != "bfloat16"
     if task not in (Task.FORWARD, Task.ROWWISE) or not supported:
         return {}
     return {f"{FBGEMM}/{name}": _fbgemm(task, workload, data, t) for name, t in ID_TYPES.items()}

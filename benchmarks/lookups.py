@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import jax_embag as je
-from benchmarks import in_torch
+from benchmarks import in_torch, machine
 from benchmarks.contenders import OURS, PLAIN, TORCH, Contender, check_agreement
 from benchmarks.in_jax import take
 from benchmarks.report import Table, measure, progress, time_table
@@ -69,7 +69,7 @@ def _in_torch(data: _Data, id_type: torch.dtype) -> Contender:
         result = rows[0] if len(rows) == 1 else torch.cat(rows, dim=1)
         return result, *torch.autograd.grad(result, tables, cotangent)
 
-    return Contender(call, in_torch.arrays)
+    return Contender(machine.awaited(call), in_torch.arrays)
 
 
 def _compare(title: str, workloads: dict[str, tuple[Any, ...]], effort: Effort) -> Table:

@@ -26,9 +26,37 @@ def _find(path: str, pattern: str) -> str | None:
     return None
 
 
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def choose_device() -> None:
+    """PyTorch follows JAX. On a GPU, both must be at their best there."""
+    if not on_gpu():
+        return
+    if je.backend_info().platforms["cuda"] != "native" or not torch.cuda.is_available():
+        raise SystemExit(
+            "JAX uses a GPU, but jax_embag or PyTorch has no CUDA kernels. Run `make bench-gpu`, "
+            "or set JAX_PLATFORMS=cpu."
+        )
+    torch.set_default_device("cuda")
+
+
+def awaited(call: Callable[[int], Any]) -> Callable[[int], Any]:
+    """A PyTorch call that returns only once the device has done its work."""
+
+    def wait(batch: int) -> Any:
+        result = call(batch)
+        torch.cuda.synchronize()
+        return result
+
+    return wait if on_gpu() else call
+
+
 def describe() -> dict[str, Any]:
     packages = ("jax", "jaxlib", "torch", "fbgemm-gpu-cpu")
     return {
+        "device": jax.devices()[0].device_kind,
         "processor": _find("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine(),
         "cores": os.cpu_count(),
         "torch threads": torch.get_num_threads(),
@@ -40,25 +68,36 @@ def describe() -> dict[str, Any]:
 
 
 def limits(effort: Effort) -> dict[str, float]:
-    """How fast all cores read 1 GB in order, and how long `jit` takes to do nothing."""
-    values = torch.from_numpy(np.ones(2**28, np.float32))  # NumPy asks for huge pages.
+    """How fast 1 GB is read in order or copied, and how long `jit` takes to do nothing."""
+    values = torch.as_tensor(np.ones(2**28, np.float32))  # NumPy asks for huge pages.
+    first, second = values.chunk(2)
     one, tiny = jnp.ones(1), jax.jit(jnp.negative)
     times = race(
         {
-            "sum": lambda _: values.sum(),
-            "dot": lambda _: torch.dot(*values.chunk(2)),
+            "sum": awaited(lambda _: values.sum()),
+            "dot": awaited(lambda _: torch.dot(first, second)),
+            "copy": awaited(lambda _: first.copy_(second)),
             "jit": lambda _: tiny(one).block_until_ready(),
         },
         effort,
     )
     return {
         "streaming reads, GB/s": values.nbytes / min(times["sum"], times["dot"]) / 1e6,
+        "copies, GB/s read and written": values.nbytes / times["copy"] / 1e6,
         "an empty jit call, ms": times["jit"],
     }
 
 
 def peak_megabytes(call: Callable[[int], Any]) -> float | None:
-    """How far one call raises the process's resident memory, its results included. Linux only."""
+    """How far one call raises the process's resident memory, its results included. Linux only.
+
+    On a GPU, it is the rise in what PyTorch has allocated.
+    """
+    if on_gpu():
+        torch.cuda.reset_peak_memory_stats()
+        allocated = torch.cuda.memory_allocated()
+        call(0)
+        return (torch.cuda.max_memory_allocated() - allocated) / 1e6
     try:
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.

@@ -152,6 +152,13 @@ MAIN = (
     ),
 )
 
+# Batches that keep a GPU busy for longer than it takes to dispatch them.
+LARGE = (
+    Workload(2_000_000, 256, 32768, 32),
+    Workload(1_000_000, 128, 32768, 32, "zipf"),
+    Workload(1_000_000, 128, 32768, 32, "zipf", dtype="bfloat16"),
+)
+
 # Widths from 1 to 1024, every other one with ragged bags, in tables of at most 256 MB.
 NEIGHBOURS = tuple(
     Workload(min(1_000_000, 64_000_000 // width), width, 2048, 16, lengths=lengths)
