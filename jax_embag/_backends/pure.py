@@ -155,7 +155,7 @@ def id_norms(matrix: BagMatrix, table: jax.Array, *, p: float, dtype: DType) -> 
     return jnp.where(matrix.counting(), norms, 0)
 
 
-def sum_over_equal(ids: jax.Array, values: jax.Array) -> jax.Array:
+def _sum_over_equal(ids: jax.Array, values: jax.Array) -> jax.Array:
     """Gives each of the flat ids the sum of the values at all the ids that equal it."""
     ordered, order = jax.lax.sort_key_val(ids, jnp.arange(ids.size, dtype=np.int32))
     run = jnp.cumsum(ordered != jnp.concatenate([ordered[:1], ordered[:-1]]), dtype=np.int32)
@@ -165,7 +165,7 @@ def sum_over_equal(ids: jax.Array, values: jax.Array) -> jax.Array:
 
 def id_counts(matrix: BagMatrix) -> jax.Array:
     counting = matrix.counting()
-    counts = sum_over_equal(matrix.ids.ravel(), counting.ravel().astype(np.int32))
+    counts = _sum_over_equal(matrix.ids.ravel(), counting.ravel().astype(np.int32))
     return jnp.where(counting, counts.reshape(counting.shape), 0)
 
 

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from jax_embag._arrays import as_floats, as_integers, as_reals, describe
-from jax_embag._backends import pure, selection
+from jax_embag._backends import selection
 from jax_embag._backends.matrix import BagMatrix
 from jax_embag._jit import always_jit
 from jax_embag._ops import matrices
 from jax_embag._options import Options, check_options, hyperparameter
-from jax_embag._primitives import sums
-from jax_embag._primitives.rows import put_rows
+from jax_embag._primitives import runs
 from jax_embag._promotion import sum_type
+from jax_embag._sparse import entries
 from jax_embag._types import AnyArray, ArrayInput
 
 
@@ -178,9 +178,6 @@ def _sparse(
 def _add_rows(matrix: BagMatrix, param: jax.Array, steps: jax.Array) -> jax.Array:
     if param.size == 0 or steps.size == 0:
         return param
-    ids = jnp.where(matrix.counting(), matrix.ids, param.shape[0])[:, 0]
-    if param.dtype == steps.dtype:
-        return param.at[ids].add(steps.reshape(ids.size, *param.shape[1:]), mode="drop")
-    # A narrower row is rounded once, so the steps of equal ids are summed first.
-    rows = sums.pool(matrix, param.reshape(param.shape[0], -1), None, dtype=steps.dtype)
-    return put_rows(matrix, param, rows + pure.sum_over_equal(ids, steps))
+    # The steps of equal ids are summed first and in order, so that each row is rounded once.
+    added = entries.of_rows(matrix.ids, matrix.counting(), steps, param.shape)
+    return runs.add_runs(runs.sort(added, param.shape[0]).astype(sum_type(param.dtype)), param)
