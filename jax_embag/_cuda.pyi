@@ -1,5 +1,4 @@
-SCRATCH_NEEDS: dict[str, tuple[int, int]]
-FIXED_SCRATCH_BYTES: int
+SCRATCH_NEEDS: dict[str, tuple[int, int, int]]
 PIECE: int
 MAX_LEVELS: int
 

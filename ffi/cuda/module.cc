@@ -15,10 +15,10 @@ NB_MODULE(_cuda, module) {
   });
   nb::dict needs;
   for (const auto& [name, target] : embag::cuda::Targets()) {
-    needs[name.c_str()] = nb::make_tuple(target.scratch.bytes_per_id, target.scratch.partial_rows);
+    const embag::cuda::ScratchNeed need = target.scratch;
+    needs[name.c_str()] = nb::make_tuple(need.fixed_bytes, need.bytes_per_id, need.partial_rows);
   }
   module.attr("SCRATCH_NEEDS") = needs;
-  module.attr("FIXED_SCRATCH_BYTES") = embag::cuda::kFixedScratchBytes;
   module.attr("PIECE") = embag::cuda::kPiece;
   module.attr("MAX_LEVELS") = embag::cuda::kMaxLevels;
 }

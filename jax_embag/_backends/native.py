@@ -51,12 +51,13 @@ def _call(
     row_bytes: Any = 0,
     **options: Any,
 ) -> Arrays:
+    sums_fixed_bags = matrix.offsets is None and not kernel.endswith("transpose")
     return call(
         on,
         kernel,
         (matrix.ids, matrix.offsets, *operands),
         results,
-        Work(matrix.ids.size, row_bytes),
+        Work(matrix.ids.size, row_bytes, matrix.ids.shape[1] if sums_fixed_bags else None),
         has_padding=matrix.padding is not None,
         padding=np.int64(matrix.padding or 0),
         **options,

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 
 class Work(NamedTuple):
-    """What a call's scratch follows from. Either size may be symbolic."""
+    """What a call's scratch follows from. Any size may be symbolic."""
 
     ids: Any = 0
     row_bytes: Any = 0  # of a row of sums
+    longest: Any = None  # the most terms in a sum, if the shapes tell
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +45,10 @@ def of_cpu(module: Any) -> Platform:
 def of_cuda(module: Any) -> Platform:
     def scratch_bytes(kernel: str, work: Work) -> Any:
         """`ffi/cuda/scratch.h` explains it."""
-        per_id, partial_rows = module.SCRATCH_NEEDS[kernel]
-        slots = work.ids // (module.PIECE - 1) + module.MAX_LEVELS
-        partials = slots * partial_rows * work.row_bytes
-        return module.FIXED_SCRATCH_BYTES + work.ids * per_id + partials
+        fixed, per_id, partial_rows = module.SCRATCH_NEEDS[kernel]
+        all_short = isinstance(work.longest, int) and work.longest <= module.PIECE
+        slots = 0 if all_short else work.ids // (module.PIECE - 1) + module.MAX_LEVELS
+        return fixed + work.ids * per_id + slots * partial_rows * work.row_bytes
 
     handlers = module.registrations()
     return Platform("jax_embag_cuda_", handlers, scratch_bytes, pools_narrow_ids=False)

@@ -6,31 +6,55 @@
 
 namespace embag::cuda {
 
-// Calls add(position, weight, row, id) for each id of a range that counts, in order. The ids are
-// taken kGroup at a time, and all of a group's loads are issued before any is used: nothing else
-// hides the wait for memory. Returns whether an id was bad. Without ids, position i names row i.
+inline constexpr uint32_t kNoRow = kMaxRows;
+
+// Gives the row of each of kGroup ids, or kNoRow if it does not count. Returns whether one was bad.
+template <typename Id, int kGroup>
+EMBAG_DEVICE bool ReadIds(const Bags& bags, uint32_t at, uint32_t (&rows)[kGroup]) {
+  bool bad = false;
+  EMBAG_UNROLL for (int i = 0; i < kGroup; ++i) {
+    const int64_t id = (static_cast<const Id*>(bags.ids) + at)[i];
+    rows[i] = bags.Counts(id) ? id : kNoRow;
+    bad |= bags.IsBad(id);
+  }
+  return bad;
+}
+
+// Calls add(position, weight, values, row) for each id of a range that counts, in order. Returns
+// whether an id was bad. Without ids, position i names row i.
+//
+// The ids are taken kGroup at a time, and all of a group's loads are issued before any is used:
+// nothing else hides the wait for memory. ptxas moves each load down to its use unless a branch
+// lies between them, as the one on the weights does. A test checks the machine code.
 template <typename S, int kGroup, typename Add>
 EMBAG_DEVICE bool ForRows(const PoolJob& job, Range range, int64_t column, bool reads, Add add) {
   using Sum = typename S::Sum;
+  using Element = typename S::Element;
   bool bad = false;
   uint32_t at = range.begin;
   _Pragma("unroll 1") for (; at + kGroup <= range.end; at += kGroup) {
-    int64_t ids[kGroup];
-    EMBAG_UNROLL for (int i = 0; i < kGroup; ++i) ids[i] =
-        job.bags.ids ? job.bags.Id(at + i) : at + i;
-    Pack<typename S::Element, S::kLanes> rows[kGroup];
-    Sum weights[kGroup];
-    EMBAG_UNROLL for (int i = 0; i < kGroup; ++i) {
-      bad |= job.bags.IsBad(ids[i]);
-      weights[i] = job.weights ? static_cast<const Sum*>(job.weights)[at + i] : 1;
-      rows[i] = {};
-      if (reads && job.bags.Counts(ids[i])) {
-        rows[i] = ReadAt<typename S::Element, S::kLanes>(job.table, ids[i], column);
-      }
+    uint32_t rows[kGroup];
+    if (!job.bags.ids) {
+      EMBAG_UNROLL for (int i = 0; i < kGroup; ++i) rows[i] = at + i;
+    } else {
+      bad |= job.bags.wide_ids ? ReadIds<int64_t>(job.bags, at, rows)
+                               : ReadIds<int32_t>(job.bags, at, rows);
     }
+    if (!reads) continue;
+    Pack<Element, S::kLanes> values[kGroup] = {};
     EMBAG_UNROLL for (int i = 0; i < kGroup; ++i) {
-      if (reads && job.bags.Counts(ids[i]))
-        add(at + i, weights[i], ConvertAll<Sum>(rows[i]), ids[i]);
+      if (rows[i] != kNoRow) values[i] = ReadAt<Element, S::kLanes>(job.table, rows[i], column);
+    }
+    const auto add_all = [&](auto weight) {
+      EMBAG_UNROLL for (int i = 0; i < kGroup; ++i) {
+        if (rows[i] != kNoRow) add(at + i, weight(i), ConvertAll<Sum>(values[i]), rows[i]);
+      }
+    };
+    if (job.weights) {
+      const Sum* weights = static_cast<const Sum*>(job.weights) + at;
+      add_all([&](int i) { return weights[i]; });
+    } else {
+      add_all([](int) { return Sum{1}; });
     }
   }
   if constexpr (kGroup > 1) {

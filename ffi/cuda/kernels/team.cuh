@@ -6,7 +6,7 @@
 
 namespace embag::cuda {
 
-// With two packs or more a thread, a row takes fewer shuffles and has as many loads in flight.
+// A thread gets two packs or more, which saves a shuffle and the checks of half a team.
 inline int TeamFor(int64_t packs) {
   int team = 1;
   while (team < kWarpThreads && 4 * team <= packs) team *= 2;
@@ -15,12 +15,9 @@ inline int TeamFor(int64_t packs) {
 
 EMBAG_DEVICE bool LeadsTeam() { return threadIdx.x == 0; }
 
-// Folds term(pack) over a row. Zero must be neutral to `fold`, which must commute.
-template <typename Term, typename Fold>
-EMBAG_DEVICE auto FoldRow(int64_t packs, Term term, Fold fold) {
-  decltype(term(0)) total = 0;
-  for (int64_t pack = threadIdx.x; pack < packs; pack += blockDim.x)
-    total = fold(total, term(pack));
+// `fold` must commute.
+template <typename T, typename Fold>
+EMBAG_DEVICE T FoldTeam(T total, Fold fold) {
   // Only the team is named: the others in its warp may have left, or taken another branch.
   const unsigned first = threadIdx.y * blockDim.x % kWarpThreads;
   const unsigned mask = ~0u >> (kWarpThreads - blockDim.x) << first;
@@ -44,18 +41,17 @@ struct Larger {
   }
 };
 
-// Folds term(element) over the row whose packs `read` gives.
+// Folds term(element) over the row whose packs `read` gives. Zero must be neutral to `fold`.
 template <typename Reader, typename Term, typename Fold>
 EMBAG_DEVICE auto FoldElements(int64_t packs, Reader read, Term term, Fold fold) {
-  const auto of_pack = [&](int64_t pack) {
+  decltype(term(0)) total = 0;
+  for (int64_t pack = threadIdx.x; pack < packs; pack += blockDim.x) {
     const auto values = read(pack);
-    auto total = term(values[0]);
-    EMBAG_UNROLL for (unsigned lane = 1; lane < sizeof values / sizeof values[0]; ++lane) {
+    EMBAG_UNROLL for (unsigned lane = 0; lane < sizeof values / sizeof values[0]; ++lane) {
       total = fold(total, term(values[lane]));
     }
-    return total;
-  };
-  return FoldRow(packs, of_pack, fold);
+  }
+  return FoldTeam(total, fold);
 }
 
 // Dividing by the largest element first keeps the powers from overflowing or vanishing.

@@ -7,27 +7,44 @@
 namespace embag::cuda {
 namespace {
 
+// One thread's packs of the dot. It asks for several of the row's before it uses one.
+template <typename S>
+EMBAG_DEVICE typename S::Sum ShareOfDot(const RowDotJob& job, int64_t id, int64_t bag,
+                                        int64_t packs) {
+  using Sum = typename S::Sum;
+  constexpr int N = S::kLanes, kGroup = 4;
+  Sum dot = 0;
+  for (int64_t first = threadIdx.x; first < packs; first += kGroup * blockDim.x) {
+    Pack<typename S::Element, N> parts[kGroup] = {};
+    EMBAG_UNROLL for (int i = 0; i < kGroup; ++i) {
+      const int64_t pack = first + i * blockDim.x;
+      if (pack < packs) parts[i] = ReadAt<typename S::Element, N>(job.table, id, pack * N);
+    }
+    EMBAG_UNROLL for (int i = 0; i < kGroup; ++i) {
+      const int64_t pack = first + i * blockDim.x;
+      if (pack >= packs) break;
+      const auto row = ConvertAll<Sum>(parts[i]);
+      const auto cotangent = ReadAt<Sum, N>(job.cotangent, bag, pack * N);
+      EMBAG_UNROLL for (int lane = 0; lane < N; ++lane) dot += row[lane] * cotangent[lane];
+    }
+  }
+  return dot;
+}
+
 // `numbers` holds each position's bag, or is null when the bags are of one size.
 template <typename S>
 void DotsAs(S, const RowDotJob job, const int32_t* numbers, Call& call) {
   using Sum = typename S::Sum;
   const int64_t packs = job.table.width / S::kLanes;
   const auto each = [=] __device__(uint32_t position) {
-    constexpr int N = S::kLanes;
     const int64_t bag =
         numbers ? numbers[position] : position / static_cast<uint32_t>(job.bags.bag_size);
     const int64_t id = bag < job.bags.num_bags ? job.bags.Id(position) : -1;
     const Sum divisor = !job.bags.Counts(id) ? 0
                         : job.divisors       ? static_cast<const Sum*>(job.divisors)[bag]
                                              : 1;
-    const auto term = [&](int64_t pack) {
-      const auto row = ConvertAll<Sum>(ReadAt<typename S::Element, N>(job.table, id, pack * N));
-      const auto cotangent = ReadAt<Sum, N>(job.cotangent, bag, pack * N);
-      Sum dot = 0;
-      EMBAG_UNROLL for (int lane = 0; lane < N; ++lane) dot += row[lane] * cotangent[lane];
-      return dot;
-    };
-    const Sum dot = divisor == 0 ? 0 : FoldRow(packs, term, Plus{}) / divisor;
+    const Sum dot =
+        divisor == 0 ? 0 : FoldTeam(ShareOfDot<S>(job, id, bag, packs), Plus{}) / divisor;
     if (LeadsTeam()) static_cast<Sum*>(job.out.data)[position] = dot;
   };
   ForEach(call, job.bags.num_ids, each, TeamFor(packs));
