@@ -5,7 +5,7 @@ CXX_SOURCES := $(shell find ffi -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -
 CXX_TESTS := $(shell find tests -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test test-emulated test-gpu bench bench-gpu gpu lint format clean
+.PHONY: demo test test-emulated test-gpu-compiler test-gpu bench bench-gpu gpu lint format clean
 
 demo: $(VENV)/built $(VENV)/with-examples
 	$(BIN)/python examples/movielens.py
@@ -21,6 +21,18 @@ test-emulated: $(VENV)/built $(VENV)/with-test
 	  LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 \
 	  $(PYTEST) --capture sys -m kernels $(ARGS)
+
+# What XLA's GPU compiler makes of our programs. It needs the CUDA kernels and toolkit, but no GPU.
+test-gpu-compiler: $(VENV)/built $(VENV)/with-test $(VENV)/gpu-compiler
+	COMPILE_FOR_GPU=1 PYTHONPATH=$(VENV)/gpu-compiler JAX_PLATFORMS=cpu \
+	  $(PYTEST) --dist load -m inspects $(ARGS)
+
+# Kept apart, or JAX would look for a GPU in every other run.
+$(VENV)/gpu-compiler: | $(VENV)/built
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	  $(BIN)/pip install --quiet --upgrade --no-deps --target $@ \
+	  jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version
+	@touch $@
 
 # On a GPU, in an environment of its own.
 test-gpu bench-gpu: %-gpu:

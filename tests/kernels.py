@@ -6,15 +6,18 @@ import jax
 
 import jax_embag as je
 from jax_embag._backends import selection
-from tests.cuda import emulated
+from tests.cuda import emulated, offline
 
 ON_GPU = jax.default_backend() == "gpu"
-ON_CUDA = ON_GPU or bool(emulated.LIBRARY)
+ON_CUDA = ON_GPU or bool(emulated.LIBRARY) or offline.ENABLED
 
 if emulated.LIBRARY:
-    VARIANTS = tuple(emulated.SCHEDULES)
+    VARIANTS = ("descending, misaligned", "shuffled")
 else:
     VARIANTS = ("cuda",) if ON_GPU else je.backend_info().available_isas
+
+# What a CUDA call that sorts reserves, however small it is.
+FIXED_SCRATCH = 32_768 if ON_CUDA else 0
 
 
 @contextlib.contextmanager
@@ -24,7 +27,7 @@ def using(variant):
         if variant == "jax":
             stack.enter_context(selection.pure_jax())
         elif emulated.LIBRARY:
-            stack.callback(emulated.select, VARIANTS[0])
+            stack.callback(emulated.select, "ascending")
             emulated.select(variant)
         elif not ON_GPU:
             stack.callback(selection.cpu.select_isa, selection.cpu.active_isa())

@@ -13,6 +13,7 @@ import pytest
 
 import jax_embag as je
 from tests import oracle
+from tests.cuda import offline
 
 ROOT = Path(__file__).parent.parent
 MODES = ("sum", "mean", "sqrtn", "max")
@@ -111,6 +112,8 @@ def check_against_oracle(
 
 
 def compiled(function, *args, **jit_options):
+    if offline.ENABLED:
+        return offline.compiled(function, *args, **jit_options)
     flag = "xla_cpu_use_fusion_emitters"
     options = {flag: True} if flag in os.environ["XLA_FLAGS"] else None
     return jax.jit(function, **jit_options).lower(*args).compile(options)

@@ -53,6 +53,7 @@ def trained(**options):
         ),
     ],
 )
+@pytest.mark.inspects
 def test_the_compiled_program_calls_the_kernels(dtype, options, weighted, kernels):
     with x64_for(dtype):
         operands = jnp.asarray(T, dtype), jnp.ones(IDS.shape, dtype) if weighted else None, IDS
@@ -74,6 +75,7 @@ def test_only_the_gradients_that_are_asked_for_are_computed():
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.inspects
 def test_temporary_memory_follows_the_ids_not_the_rows(mode, dtype):
     def measure(rows, width, bag_size):
         shape = jax.ShapeDtypeStruct
@@ -169,7 +171,7 @@ def test_a_broken_extension_is_an_error_unless_pure_jax_is_forced(tmp_path):
 LOWER_FOR_CUDA = """
 import jax, jax_embag as je
 print(je.backend_info().platforms["cuda"])
-jax.jit(lambda: je.embedding([[1.0]], [0])).trace().lower(lowering_platforms=["cuda"])
+jax.jit(lambda: je.embedding(jax.numpy.ones((1, 1)), [0])).trace().lower(lowering_platforms=("cuda",))
 """
 
 

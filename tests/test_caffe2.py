@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from jax_embag.optim import sparse_wngrad_update, wngrad_update
+from tests.kernels import FIXED_SCRATCH
 from tests.support import FLOATS, T, assert_close, assert_equal, compiled, needs_kernels
 
 CASES = json.loads((Path(__file__).parent / "data" / "wngrad_caffe2.json").read_text())
@@ -85,7 +86,7 @@ def test_the_sparse_step_works_in_place_when_donated(dtype, row_shape):
     param = jnp.ones((200_000, *row_shape), dtype)
     operands = param, 1.0, np.arange(50), jnp.ones((50, *row_shape), dtype), -1.0
     program = compiled(sparse_wngrad_update, *operands, donate_argnums=0)
-    assert program.memory_analysis().temp_size_in_bytes < 20_000
+    assert program.memory_analysis().temp_size_in_bytes < 20_000 + FIXED_SCRATCH
     address = param.unsafe_buffer_pointer()
     assert program(*operands).param.unsafe_buffer_pointer() == address
 

@@ -10,7 +10,12 @@ from jax_embag._backends import platforms, selection
 LIBRARY = os.environ.get("EMULATED_CUDA")
 
 # The order of blocks and threads, and whether buffers are aligned only as their elements are.
-SCHEDULES = {"ascending": (0, False), "descending, misaligned": (1, True), "shuffled": (2, False)}
+SCHEDULES = {
+    "ascending": (0, False),
+    "descending": (1, False),
+    "descending, misaligned": (1, True),
+    "shuffled": (2, False),
+}
 
 
 def _load(name):

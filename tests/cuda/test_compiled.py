@@ -1,5 +1,6 @@
 """What nvcc made of the kernels, from the report and the PTX that `make` keeps."""
 
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -73,6 +74,22 @@ def test_aligned_rows_are_read_16_bytes_at_a_time(ptx, name, shape, loads):
         assert len(re.findall(r"ld\.global(?:\.nc)?\.(?:v4\.\w32|v2\.\w64)", body)) >= loads
         assert not re.search(r"ld\.global(?:\.nc)?\.(?:v\d\.)?\w16", body)
         assert ".local" not in body
+
+
+def test_a_sum_issues_eight_loads_before_it_uses_one():
+    """The order in the PTX says nothing: ptxas may move each load down to its use."""
+    (tool,) = (x for x in importlib.metadata.files("nvidia-cuda-nvdisasm") if x.name == "nvdisasm")
+    cubin = min(REPORT.glob("pool*.cubin"))
+    parts = re.split(
+        r"\n\.text\.(\w+):", subprocess.check_output([tool.locate(), cubin], text=True)
+    )
+    kernels = zip(readable(parts[1::2]), parts[2::2], strict=True)
+    longest = [
+        max(part.count("LDG.E.128") for part in re.split("FADD|FFMA", code))
+        for name, code in kernels
+        if "Shape<float, float, 4>" in name
+    ]
+    assert longest == [8, 8]
 
 
 def test_the_only_atomic_is_an_or(ptx):

@@ -8,38 +8,18 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import jax_embag as je
 from jax_embag._backends import platforms, selection
 from tests.cuda import emulated
+from tests.cuda.programs import PROGRAMS
 from tests.support import assert_trees_close
-from tests.transformations.operators import OPERATORS
 
 pytestmark = [
     pytest.mark.kernels,
     pytest.mark.skipif(not emulated.LIBRARY, reason="`make test-emulated` runs these"),
 ]
-OPTIMIZERS = {
-    "sgd": je.optim.sgd(0.1, weight_decay=0.1),
-    "rowwise_adagrad": je.optim.rowwise_adagrad(0.1, 1.0),
-    "adagrad": je.optim.adagrad(0.1),
-    "adam": je.optim.adam(0.1, eps=1.0),
-    "lazy": je.optim.lazy(optax.sgd(0.1, momentum=0.9)),
-}
-
-
-def step(tx, table, *rest):
-    gradient = je.sparse_grad(OPERATORS["weighted sqrtn"].loss)(table, *rest)
-    update, state = tx.update(gradient, tx.init(table), table)
-    return table + update, jax.tree.leaves(state), gradient.rows()
-
-
-PROGRAMS = {name: (x.value_and_grad, x) for name, x in OPERATORS.items() if name != "multiply"} | {
-    name: (functools.partial(step, tx), OPERATORS["weighted sqrtn"])
-    for name, tx in OPTIMIZERS.items()
-}
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import pytest
 
 import jax_embag as je
 from tests import kernels
+from tests.cuda import emulated
 from tests.support import (
     FLOATS,
     assert_close,
@@ -21,6 +22,7 @@ from tests.support import (
 
 pytestmark = [needs_kernels, pytest.mark.kernels]
 
+ORDERS = ("ascending", "descending", "shuffled") if emulated.LIBRARY else kernels.VARIANTS[-1:] * 3
 # One thread takes 64 terms, and one level of pieces 64 * 65. The short ones shift the rest.
 LENGTHS = [63, 64, 65, 0, 1, 127, 128, 129, 65, 65, 7, 4096, 4160, 4161, 3, 4225, 0]
 
@@ -69,8 +71,8 @@ def test_one_id_a_million_times(rng):
 def test_a_bags_bits_follow_from_the_bag_alone(rng):
     table, ids = rng.standard_normal((500, 12), np.float32), rng.integers(500, size=5100)
     results = []
-    for shift, variant in zip((0, 37, 100), kernels.VARIANTS * 3, strict=False):
-        with kernels.using(variant if kernels.ON_CUDA else kernels.VARIANTS[0]):
+    for shift, variant in zip((0, 37, 100), ORDERS, strict=True):
+        with kernels.using(variant):
             offsets = np.array([0, shift, shift + 5000])
             out, *_ = bag_and_gradients(table, np.roll(ids, shift), offsets, table[:2], mode="sum")
             results.append(np.asarray(out[1]).tobytes())
@@ -90,10 +92,11 @@ def test_a_steps_bits_are_the_same_in_any_order_of_threads(rng):
         return table + update, jax.grad(loss, (0, 1))(table, weights)
 
     results = []
-    for variant in (kernels.VARIANTS[0], kernels.VARIANTS[-1 if kernels.ON_CUDA else 0]):
+    for variant in ORDERS:
         with kernels.using(variant):
             results.append(jax.device_get(step(table, weights)))
-    jax.tree.map(assert_equal, *results)
+    for result in results[1:]:
+        jax.tree.map(assert_equal, result, results[0])
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jax_embag as je
+from tests.kernels import FIXED_SCRATCH
 from tests.sparse.support import densified, is_sparse
 from tests.support import assert_close, assert_equal, assert_trees_close, compiled, needs_kernels
 
@@ -177,7 +178,7 @@ def test_a_stock_embed_that_computes_in_bfloat16():
 
     params = {"params": {"embedding": jnp.ones((1_000_000, 4))}}
     program = compiled(step, params, IDS, donate_argnums=0)
-    assert program.memory_analysis().temp_size_in_bytes < 10_000
+    assert program.memory_analysis().temp_size_in_bytes < 10_000 + FIXED_SCRATCH
     table = program(params, IDS)["params"]["embedding"]
     assert_equal(table[:6, 0], [0.5, 0, 0.5, 0, 0, 1])
     assert_close(table[7], np.full(4, 0.5))

@@ -13,7 +13,7 @@ import jax_embag as je
 from tests.sparse.support import make_step
 from tests.support import assert_equal, compiled, kernels_called, needs_kernels
 
-pytestmark = needs_kernels
+pytestmark = [needs_kernels, pytest.mark.inspects]
 optim = je.optim
 BAGS, LENGTH, WIDTH = 64, 32, 128
 
@@ -94,7 +94,7 @@ def checked_program(step, tx, dtype="float32", cube=False):
 def test_every_optimizer_works_in_place(name, dtype):
     program = checked_program(make_step(weighted, OPTIMIZERS[name]), OPTIMIZERS[name], dtype)
     if name in FACTORED:
-        shapes = re.findall(r"\w\[([\d,]+)\]", program.as_text())
+        shapes = re.findall(r"[fsu](?:16|32)\[([\d,]+)\]", program.as_text())
         sizes = {
             math.prod(map(int, shape.split(","))) for shape in shapes if "1000003" not in shape
         }
@@ -164,7 +164,8 @@ def skipping(tx):
             updates, state = tx.update(grads, state, params)
             return optax.apply_updates(params, updates), state
 
-        return jax.lax.cond(jnp.isfinite(loss), apply, lambda *old: old, params, state)
+        times = jnp.isfinite(loss).astype("int32")
+        return jax.lax.fori_loop(0, times, lambda _, old: apply(*old), (params, state))
 
     return step
 
