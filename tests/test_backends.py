@@ -171,7 +171,8 @@ def test_a_broken_extension_is_an_error_unless_pure_jax_is_forced(tmp_path):
 LOWER_FOR_CUDA = """
 import jax, jax_embag as je
 print(je.backend_info().platforms["cuda"])
-jax.jit(lambda: je.embedding(jax.numpy.ones((1, 1)), [0])).trace().lower(lowering_platforms=("cuda",))
+traced = jax.jit(je.embedding).trace(jax.numpy.ones((1, 1)), [0])
+traced.lower(lowering_platforms=("cuda",))
 """
 
 

@@ -18,7 +18,8 @@ import ctypes, mmap, re, time
 import jax, jax.numpy as jnp, numpy as np, jax_embag as je
 
 def huge_megabytes():
-    return int(re.search(r"AnonHugePages: *(\\d+)", open("/proc/self/smaps_rollup").read())[1]) >> 10
+    summary = open("/proc/self/smaps_rollup").read()
+    return int(re.search(r"AnonHugePages: *(\\d+)", summary)[1]) >> 10
 
 probe = mmap.mmap(-1, 4 << 20, mmap.MAP_PRIVATE)
 probe.write(bytes(4 << 20))
