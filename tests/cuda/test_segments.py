@@ -56,7 +56,7 @@ def test_long_bags_of_one_size_on_rows_of_several_tiles(isa, rng, length):
     check_against_oracle(table, rng.integers(3, size=(3, length)), None, cotangent, mode="mean")
 
 
-def test_one_id_a_million_times(rng):
+def test_one_id_a_million_times(isa, rng):
     weights = small_integers(rng, 1_000_000)
 
     def loss(table):
