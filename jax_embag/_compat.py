@@ -11,6 +11,8 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import partial_eval
 
+from jax_embag import _mesh
+
 # The primitives that only run their one inner program on their operands.
 CALLS = ("call", "checkpoint", "closed_call", "eval_jaxpr", "jit", "remat2")
 
@@ -49,10 +51,25 @@ def vary_together(arrays: list[jax.Array]) -> list[jax.Array]:
     ]
 
 
-def result_aval(operand: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+def result_aval(
+    operand: Any, shape: tuple[int, ...], dtype: np.dtype[Any], spec: _mesh.Spec = ()
+) -> Any:
     """The type of a result that lives on `operand`'s mesh and varies over the same axes."""
-    whole = operand.sharding.update(spec=jax.sharding.PartitionSpec())
-    return operand.update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
+    sharding = _mesh.sharding(operand.sharding.mesh, spec)
+    return operand.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def is_partitioned_by_xla(context: Any) -> bool:
+    """Whether XLA will choose how to split what a lowering rule emits between devices."""
+    axes = context.module_context.axis_context
+    devices = axes.mesh.size if hasattr(axes, "mesh") else getattr(axes, "num_devices", 1)
+    known = set(getattr(axes, "manual_axes", ()))
+    mesh = axes.mesh if known else _mesh.explicit_mesh(context.avals_in)
+    if mesh is None:
+        return bool(devices > 1) and not jax.sharding.get_abstract_mesh().are_all_axes_explicit
+    if own := _mesh.explicit_mesh(context.avals_in):
+        known |= set(own.explicit_axes)
+    return any(size > 1 for name, size in mesh.shape.items() if name not in known)
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Any]:

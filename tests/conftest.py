@@ -19,8 +19,10 @@ import jax
 import numpy as np
 import pytest
 
-from tests import kernels
-from tests.cuda import emulated
+jax.config.update("jax_num_cpu_devices", 4)  # for meshes, and before anything asks for a device
+
+from tests import kernels  # noqa: E402
+from tests.cuda import emulated  # noqa: E402
 
 PURE = [] if emulated.LIBRARY else ["jax"]
 

@@ -13,7 +13,7 @@ import pytest
 import jax_embag as je
 from jax_embag import _selfcheck
 from jax_embag._backends import native, selection
-from tests.kernels import ON_CUDA
+from tests.kernels import ON_CUDA, ON_GPU
 from tests.support import (
     FLOATS,
     ROOT,
@@ -194,7 +194,7 @@ def test_flax_is_imported_only_when_a_layer_is_used():
 def test_the_self_check_passes():
     output = output_of("-m", "jax_embag")
     assert "cpu: native kernels" in output
-    assert output.count("checks ok") == 4 * len({*jax.local_devices(), *jax.devices("cpu")})
+    assert output.count("checks ok") == 4 * (1 + ON_GPU * jax.local_device_count())
 
 
 def test_the_self_check_notices_a_wrong_kernel(monkeypatch, capsys):

@@ -5,13 +5,15 @@ them to the kernels.
 """
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_embag._types import DType
+from jax_embag._backends.split import Split
+from jax_embag._types import Arrays, DType
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,7 @@ class Factors:
         gate: int32 `[B, D]`. For `max`, an entry adds only the elements at which this is its tag.
         tags: int32 `[N]`.
         scales: a scalar that multiplies everything, or one for each run, or None for 1.
+        split: the table's. Every device holds all the `Entries`, and the `Runs` of its own rows.
     """
 
     values: jax.Array
@@ -33,6 +36,7 @@ class Factors:
     gate: jax.Array | None = None
     tags: jax.Array | None = None
     scales: jax.Array | None = None
+    split: Split | None = dataclasses.field(default=None, metadata={"static": True})
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -64,6 +68,9 @@ class Entries(Factors):
 class Runs(Factors):
     """Entries grouped into a run for each touched row.
 
+    With a split, each array but the shared ones is that of every shard of rows, laid end to end,
+    and a row is counted from its shard's first.
+
     Attributes:
         count: an int32 scalar; how many runs are in use.
         rows: uint32 `[R]`; the row of each run, rising.
@@ -76,8 +83,19 @@ class Runs(Factors):
     offsets: jax.Array | None = None
 
     def in_use(self) -> jax.Array:
-        return jnp.arange(self.rows.size, dtype=np.int32) < self.count
+        if self.split is None:
+            return jnp.arange(self.rows.size, dtype=np.int32) < self.count
+        return self.on_shards(Runs.in_use, (), [1])[0]
+
+    def on_shards(self, function: Callable[..., Any], args: Any, ndims: Sequence[int]) -> Arrays:
+        """`Split.each`, for a function that takes one shard's runs first."""
+        assert self.split is not None
+
+        def of_shard(runs: Runs, *own: Any) -> Any:
+            return function(runs.replace(count=runs.count[0]), *own)
+
+        return self.split.each(of_shard, (self.replace(split=None), *args), ndims)
 
     def holding(self, values: jax.Array) -> "Runs":
         """The same rows, with these `[R, D]` values."""
-        return Runs(count=self.count, rows=self.rows, values=values)
+        return Runs(count=self.count, rows=self.rows, values=values, split=self.split)

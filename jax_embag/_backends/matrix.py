@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_embag._mesh import Spec
 from jax_embag._promotion import sum_type
 from jax_embag._types import DType
 
@@ -31,6 +32,7 @@ class BagMatrix:
         padding: an id that does not count. It may lie outside the table.
         poison: whether any other id outside the table turns its bag into NaN. It never counts.
         native: whether to use native kernels on the platforms that have them.
+        table_spec: the mesh axes of the table's rows and columns, for kernels that get no table.
     """
 
     ids: jax.Array
@@ -42,6 +44,7 @@ class BagMatrix:
     padding: int | None = _static(None)
     poison: bool = _static(False)
     native: bool = _static()
+    table_spec: Spec = _static(((), ()))
 
     @property
     def num_bags(self) -> int:

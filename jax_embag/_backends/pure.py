@@ -77,7 +77,7 @@ def _has_entry(matrix: BagMatrix) -> jax.Array:
     return matrix.counting() & _spread(matrix, matrix.divisors != 0)
 
 
-def _poisoned(matrix: BagMatrix, pooled: jax.Array) -> jax.Array:
+def poisoned(matrix: BagMatrix, pooled: jax.Array) -> jax.Array:
     bad = jnp.broadcast_to(~matrix.offsets_are_valid(), (matrix.num_bags,))
     if matrix.poison:
         bad |= _sum_bags(matrix, matrix.bad().astype(np.int32)) > 0
@@ -95,7 +95,7 @@ def pool(
 ) -> jax.Array:
     rows = take(table, matrix.ids).astype(matrix.sum_type(dtype, table, weights))
     rows = jnp.where(_has_entry(matrix)[..., None], _weighted(matrix, rows, weights), 0)
-    return _poisoned(matrix, _divided(matrix, _sum_bags(matrix, rows))).astype(dtype)
+    return poisoned(matrix, _divided(matrix, _sum_bags(matrix, rows))).astype(dtype)
 
 
 def pool_transpose(
@@ -127,7 +127,7 @@ def argmax_pool(matrix: BagMatrix, table: jax.Array, *, dtype: DType) -> Sequenc
     ranks = jnp.where(wins, _rank_in_bag(matrix)[..., None], _NO_RANK)
     winners = -_max_bags(matrix, -ranks, -_NO_RANK)
     empty = winners == _NO_RANK
-    return _poisoned(matrix, jnp.where(empty, 0, best)).astype(dtype), jnp.where(empty, -1, winners)
+    return poisoned(matrix, jnp.where(empty, 0, best)).astype(dtype), jnp.where(empty, -1, winners)
 
 
 def max_pool(matrix: BagMatrix, table: jax.Array, *, dtype: DType) -> jax.Array:
@@ -139,7 +139,7 @@ def pick(matrix: BagMatrix, table: jax.Array, winners: jax.Array, *, dtype: DTyp
         return jnp.zeros(winners.shape, dtype)
     rows = take(matrix.ids.ravel(), matrix.bag_starts()[:, None] + winners)
     picked = jnp.take_along_axis(table, rows, axis=0, mode="clip")
-    return jnp.where(winners < 0, 0, picked).astype(dtype)
+    return jnp.where((winners < 0) | (rows < 0), 0, picked).astype(dtype)
 
 
 def pick_transpose(

@@ -25,9 +25,14 @@ def adam(gradient: jax.Array, states: Arrays, constants: Any) -> tuple[jax.Array
 RULES = {"adagrad": adagrad, "adam": adam}
 
 
+def advanced(seed: jax.Array, count: Any) -> Any:
+    """The seed whose draws are those of `seed` from `count` on."""
+    return seed + count * jnp.uint32(0x9E3779B9)
+
+
 def draw(seed: jax.Array, counter: Any) -> jax.Array:
     """Random uint32 bits that follow from a seed and a counter alone."""
-    bits = seed + (jnp.asarray(counter, np.uint32) + 1) * np.uint32(0x9E3779B9)
+    bits = advanced(seed, jnp.asarray(counter, np.uint32) + 1)
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jax_embag import _mesh
 from jax_embag._arrays import as_integers, as_table
 from jax_embag._backends import selection
 from jax_embag._jit import always_jit
@@ -80,5 +81,6 @@ def _look_up(table: jax.Array, ids: jax.Array, options: Options, native: bool) -
             ids=jnp.full((1, 1), options.padding, matrix.ids.dtype), padding=None
         )
         stored = pool(matrices.with_scales(alone, frozen, options, wide), frozen, None, dtype=dtype)
+        stored = _mesh.placed(stored, _mesh.explicit_mesh([rows]), ((), _mesh.spec_of(rows)[1]))
         rows = jnp.where(matrix.ids == options.padding, stored, rows)
-    return rows.reshape(*ids.shape, table.shape[1])
+    return _mesh.regrouped(rows, ids.shape, 1)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_embag import _values
+from jax_embag import _mesh, _values
 from jax_embag._arrays import as_integers, as_reals, as_table, describe, require_vector
 from jax_embag._backends import selection
 from jax_embag._bags import Bags, saturated_int32
@@ -187,6 +187,10 @@ def _pool_bags(
     options: Options,
     native: bool,
 ) -> jax.Array:
+    ids = (
+        matrices.split_by_first_axis(ids) if offsets is None and ids.ndim > 1 else _mesh.whole(ids)
+    )
+    weights, offsets = _mesh.like(weights, ids), _mesh.whole(offsets)
     if offsets is not None:
         offsets = saturated_int32(offsets, ids.size)
         if not closed:
@@ -194,11 +198,11 @@ def _pool_bags(
             offsets = jnp.concatenate([offsets, closing])
     matrix = matrices.make_matrix(ids, offsets, table.shape[0], options, native)
     if offsets is None:
-        matrix = matrix.replace(ids=matrix.ids.reshape(math.prod(ids.shape[:-1]), ids.shape[-1]))
+        matrix = matrix.replace(ids=_mesh.regrouped(matrix.ids, (math.prod(ids.shape[:-1]),), 1))
 
     wide = matrix.sum_type(dtype, table, weights)
     if weights is not None:
-        weights = weights.astype(wide).reshape(matrix.ids.shape)
+        weights = _mesh.regrouped(weights.astype(wide), matrix.ids.shape)
     divisors, weights = matrices.divisors_and_weights(matrix, weights, options.mode, wide)
     matrix = matrices.with_scales(matrix, table, options, wide).replace(divisors=divisors)
     if options.mode == "max":
@@ -206,4 +210,4 @@ def _pool_bags(
     else:
         pooled = gradients.pool(options.forward_mode)(matrix, table, weights, dtype=dtype)
     bags_shape = ids.shape[:-1] if offsets is None else (matrix.num_bags,)
-    return jnp.reshape(pooled, (*bags_shape, table.shape[1]))
+    return _mesh.regrouped(pooled, bags_shape, 1)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from jax_embag import _mesh
 from jax_embag._backends import native as native_kernels
 from jax_embag._backends.matrix import BagMatrix
 from jax_embag._backends.platforms import Platform
@@ -33,7 +34,8 @@ def _take_each(
         pool(_field(ids, field, table.shape[0], poison, native), table, None, dtype=dtype)
         for field, table in enumerate(tables)
     ]
-    return [jnp.concatenate(rows, axis=1)]
+    mesh, bags = _mesh.explicit_mesh(rows), _mesh.spec_of(ids)[:1]
+    return [jnp.concatenate([_mesh.placed(x, mesh, bags) for x in rows], axis=1)]
 
 
 def _take_all(on: Platform, ids: jax.Array, *tables: jax.Array, poison: bool, **_: Any) -> Arrays:
@@ -107,5 +109,7 @@ _take_with_vjp.defvjp(_take_forward, _take_backward)
 
 def take_fields(ids: jax.Array, tables: Arrays, *, dtype: DType, **params: bool) -> jax.Array:
     """The rows that `ids [B, F]` name, side by side. `params` are those of `_take_each`."""
-    one_type = all(table.dtype == dtype for table in tables)
-    return (_take if one_type else _take_each)(ids, *tables, dtype=dtype, **params)[0]
+    one_call = all(table.dtype == dtype for table in tables) and not _mesh.explicit_mesh(
+        [ids, *tables]
+    )
+    return (_take if one_call else _take_each)(ids, *tables, dtype=dtype, **params)[0]

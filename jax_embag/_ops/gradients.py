@@ -7,11 +7,16 @@ from typing import Any
 
 import jax
 
+from jax_embag import _mesh
 from jax_embag._backends.matrix import BagMatrix
 from jax_embag._primitives import maxima, sums
 from jax_embag._primitives.kernel import Kernel, Operands
 from jax_embag._primitives.rules import jvp_of_perturbed
 from jax_embag._types import DType
+
+
+def _for_gradient_of(table: jax.Array, matrix: BagMatrix) -> BagMatrix:
+    return matrix.replace(table_spec=_mesh.spec_of(table))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -26,7 +31,7 @@ def _sum_forward(dtype: DType, *operands: Any) -> tuple[jax.Array, Operands]:
 def _sum_backward(_: DType, saved: Operands, cotangent: jax.Array) -> tuple[Any, ...]:
     matrix, table, weights = saved
     table_gradient = sums.pool_transpose(
-        matrix.for_table_gradient(), cotangent, weights, dtype=table.dtype
+        _for_gradient_of(table, matrix.for_table_gradient()), cotangent, weights, dtype=table.dtype
     )
     if weights is None:
         return None, table_gradient, None
@@ -45,7 +50,9 @@ def _max_forward(dtype: DType, matrix: BagMatrix, table: jax.Array) -> tuple[jax
 
 def _max_backward(_: DType, saved: Operands, cotangent: jax.Array) -> tuple[Any, ...]:
     matrix, table, winners = saved
-    return None, maxima.pick_transpose(matrix, cotangent, winners, dtype=table.dtype)
+    return None, maxima.pick_transpose(
+        _for_gradient_of(table, matrix), cotangent, winners, dtype=table.dtype
+    )
 
 
 _sum.defvjp(_sum_forward, _sum_backward)

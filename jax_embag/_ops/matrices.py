@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_embag import _values
+from jax_embag import _mesh, _values
 from jax_embag._backends.matrix import BagMatrix
 from jax_embag._limits import check_limits
 from jax_embag._norms import norm_scales
@@ -37,6 +37,12 @@ def kernel_ids(ids: jax.Array, num_rows: int) -> jax.Array:
     return ids.astype(np.int32 if narrow else canonical(np.int64))
 
 
+def split_by_first_axis(ids: jax.Array) -> jax.Array:
+    """Gathers the ids along their other axes, which could not be merged if they were split."""
+    result: jax.Array = _mesh.placed(ids, _mesh.explicit_mesh([ids]), _mesh.spec_of(ids)[:1])
+    return result
+
+
 def make_matrix(
     ids: jax.Array, offsets: jax.Array | None, num_rows: int, options: Options, native: bool
 ) -> BagMatrix:
@@ -55,8 +61,8 @@ def make_matrix(
 
 def single_ids(ids: jax.Array, num_rows: int, options: Options, native: bool) -> BagMatrix:
     """A bag for each id."""
-    matrix = make_matrix(ids, None, num_rows, options, native)
-    return matrix.replace(ids=matrix.ids.reshape(ids.size, 1))
+    matrix = make_matrix(split_by_first_axis(ids), None, num_rows, options, native)
+    return matrix.replace(ids=_mesh.regrouped(matrix.ids, (ids.size, 1)))
 
 
 def with_scales(matrix: BagMatrix, table: jax.Array, options: Options, dtype: DType) -> BagMatrix:
@@ -85,7 +91,7 @@ def divisors_and_weights(
     # its bag's value.
     one = jnp.ones((1, 1), dtype)
     segments = BagMatrix(
-        ids=jnp.zeros(matrix.ids.shape, np.int32),
+        ids=jnp.zeros_like(matrix.ids, np.int32),
         offsets=matrix.offsets,
         num_rows=1,
         native=matrix.native,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jax_embag import _values
+from jax_embag import _mesh, _values
 from jax_embag._arrays import as_integers, as_tables, describe
 from jax_embag._backends import selection
 from jax_embag._jit import always_jit
@@ -70,6 +70,8 @@ def multi_embedding(
 @always_jit(2, 3)
 def _look_up(tables: list[jax.Array], ids: jax.Array, options: Options, native: bool) -> jax.Array:
     heights = tuple(table.shape[0] for table in tables)
+    one_sample = ids.ndim == 1 and len(tables) > 1
+    ids = _mesh.whole(ids) if one_sample else matrices.split_by_first_axis(ids)
     for height in heights:
         ids = matrices.kernel_ids(ids, height)
     if options.poison:
@@ -77,11 +79,11 @@ def _look_up(tables: list[jax.Array], ids: jax.Array, options: Options, native: 
     samples = ids.shape if len(tables) == ids.ndim == 1 else ids.shape[:-1]
     dtype = common_type(table.dtype for table in tables)
     joined = take_fields(
-        ids.reshape(math.prod(samples), len(tables)),
+        _mesh.regrouped(ids, (math.prod(samples), len(tables))),
         tables,
         dtype=dtype if options.out_dtype is None else options.out_dtype,
         poison=options.poison,
         forward_mode=options.forward_mode,
         native=native,
     )
-    return joined.reshape(*samples, joined.shape[1])
+    return _mesh.regrouped(joined, samples, 1)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jax_embag import _mesh
 from jax_embag._arrays import as_integers, as_table
 from jax_embag._backends import selection
 from jax_embag._jit import always_jit
@@ -57,5 +58,6 @@ def _renorm(
 ) -> jax.Array:
     matrix = matrices.single_ids(ids, table.shape[0], options, native).replace(poison=False)
     rows = sums.pool(matrix, table, None, dtype=table.dtype).astype(sum_type(table.dtype))
+    rows = _mesh.whole(rows)
     scales = norm_scales(row_norms(rows, options.norm_type), max_norm)[:, None]
     return put_rows(matrix, table, jnp.where(scales == 1, rows, rows * scales))

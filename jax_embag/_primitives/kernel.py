@@ -1,7 +1,6 @@
-"""What all the primitives share: binding, result types, lowering and batching."""
+"""What all the primitives share: binding, result types, lowering, sharding and batching."""
 
 import dataclasses
-import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,23 +11,14 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jax_embag import _compat
+from jax_embag import _compat, _mesh
 from jax_embag._backends import selection
 from jax_embag._backends.matrix import BagMatrix
-from jax_embag._primitives import folding
+from jax_embag._primitives import folding, shards
+from jax_embag._primitives.roles import Role
 from jax_embag._primitives.rules import batch_size, lower_by_platform, run_eagerly, to_front
 
 Operands = Sequence[Any]
-
-
-class Role(enum.Enum):
-    """What an operand or result holds, which fixes its shape."""
-
-    TABLE = enum.auto()  # [V, D]
-    PER_ID = enum.auto()  # shaped like the ids
-    PER_BAG = enum.auto()  # [B]
-    POOLED = enum.auto()  # [B, D]
-    WINNERS = enum.auto()  # int32 [B, D]: the rank in its bag of the id that gave each maximum
 
 
 @dataclasses.dataclass
@@ -41,6 +31,7 @@ class Kernel:
         results: the role of each result. Their type is the `dtype` parameter, or else int32.
         pure: the implementation in plain JAX.
         native: the implementation as an FFI call, if there is one. It takes a `Platform` first.
+        on_shards: runs the implementation on one shard of the table, and combines the results.
         mixes_bags: whether an id's result depends on the other bags, which under `vmap` must
             mean only those of its own element.
     """
@@ -50,6 +41,7 @@ class Kernel:
     results: tuple[Role, ...]
     pure: Callable[..., Any]
     native: Callable[..., Any] | None
+    on_shards: shards.Rule = shards.alone
     mixes_bags: bool = False
 
     def __post_init__(self) -> None:
@@ -65,6 +57,8 @@ class Kernel:
         return results[0] if len(results) == 1 else results
 
     def bind(self, matrix: BagMatrix, operands: Operands, params: dict[str, Any]) -> Operands:
+        if mesh := _mesh.explicit_mesh(jax.tree.leaves((matrix, operands))):
+            matrix, *operands = self._placed(mesh, matrix, operands)
         leaves, tree = jax.tree.flatten((matrix, *operands))
         results: Operands = self.primitive.bind(*_compat.vary_together(leaves), tree=tree, **params)
         return results
@@ -96,10 +90,22 @@ class Kernel:
             matrix, *operands = tree.unflatten(leaves)
             known = dict(zip(self.operands + self.results, [*operands, cotangent], strict=True))
             (wanted,) = (role for role, x in known.items() if ad.is_undefined_primal(x))
+            if wanted is Role.TABLE:
+                matrix = matrix.replace(table_spec=_mesh.spec_of(known[wanted].aval))
             result = rule(matrix, known, wanted, known[wanted].aval.dtype)
             return [result if ad.is_undefined_primal(x) else None for x in leaves]
 
         ad.primitive_transposes[self.primitive] = flat_rule
+
+    def _layout(self, mesh: Any, matrix: BagMatrix, operands: Operands) -> shards.Layout:
+        table = dict(zip(self.operands, operands, strict=True)).get(Role.TABLE)
+        return shards.Layout.of(mesh, matrix, table)
+
+    def _placed(self, mesh: Any, matrix: BagMatrix, operands: Operands) -> Any:
+        """Moves the operands to where their cotangents will lie."""
+        specs = self._layout(mesh, matrix, operands).specs(matrix, self.operands, operands)
+        leaves, tree = _compat.flatten((matrix, *operands))
+        return tree.unflatten(map(_mesh.placed, leaves, [mesh] * len(leaves), specs))
 
     def _result_avals(self, *avals: Any, tree: Any, **params: Any) -> list[Any]:
         matrix, *operands = tree.unflatten(avals)
@@ -113,8 +119,14 @@ class Kernel:
         }
         int32 = np.dtype(np.int32)
         dtype = params.get("dtype", int32)
+        layout = self._layout(matrix.ids.sharding.mesh, matrix, operands)
         return [
-            _compat.result_aval(matrix.ids, shapes[role], int32 if role is Role.WINNERS else dtype)
+            _compat.result_aval(
+                matrix.ids,
+                shapes[role],
+                int32 if role is Role.WINNERS else dtype,
+                layout.spec(role),
+            )
             for role in self.results
         ]
 
@@ -124,7 +136,22 @@ class Kernel:
         matrix, *operands = tree.unflatten(leaves)
         on = selection.kernels_for(platform) if matrix.native else None
         function = functools.partial(self.native, on) if on and self.native else self.pure
-        return jax.tree.leaves(function(matrix, *operands, **params))
+        if not (mesh := _mesh.explicit_mesh(leaves)):
+            return jax.tree.leaves(function(matrix, *operands, **params))
+
+        outer = self._layout(mesh, matrix, operands)
+        inner = outer.for_kernels(self.mixes_bags or Role.TABLE in self.results)
+        results = _mesh.on_each_shard(
+            lambda *own: jax.tree.leaves(
+                self.on_shards(inner, function, *tree.unflatten(own), **params)
+            ),
+            mesh,
+            leaves,
+            inner.specs(matrix, self.operands, operands),
+            [inner.spec(role) for role in self.results],
+        )
+        pairs = zip(results, self.results, strict=True)
+        return [_mesh.placed(x, mesh, outer.spec(role)) for x, role in pairs]
 
     def _batch(self, leaves: Operands, axes: Operands, *, tree: Any, **params: Any) -> Any:
         size = batch_size(leaves, axes)

@@ -6,17 +6,24 @@ import jax
 
 from jax_embag._backends import native, pure
 from jax_embag._backends.matrix import BagMatrix
-from jax_embag._primitives.kernel import Kernel, Operands, Role
+from jax_embag._primitives import shards
+from jax_embag._primitives.kernel import Kernel, Operands
+from jax_embag._primitives.roles import Role
 from jax_embag._types import DType
 
 _TABLE, _POOLED, _WINNERS = Role.TABLE, Role.POOLED, Role.WINNERS
 
-max_pool = Kernel("max_pool", (_TABLE,), (_POOLED,), pure.max_pool, native.max_pool)
+max_pool = Kernel("max_pool", (_TABLE,), (_POOLED,), pure.max_pool, native.max_pool, shards.maximum)
 argmax_pool = Kernel(
-    "argmax_pool", (_TABLE,), (_POOLED, _WINNERS), pure.argmax_pool, native.argmax_pool
+    "argmax_pool",
+    (_TABLE,),
+    (_POOLED, _WINNERS),
+    pure.argmax_pool,
+    native.argmax_pool,
+    shards.first_maximum,
 )
 # Only forward mode and second derivatives run `pick`, and it is a single gather of [B, D].
-pick = Kernel("pick", (_TABLE, _WINNERS), (_POOLED,), pure.pick, None)
+pick = Kernel("pick", (_TABLE, _WINNERS), (_POOLED,), pure.pick, None, shards.sum_of_picks)
 pick_transpose = Kernel(
     "pick_transpose", (_POOLED, _WINNERS), (_TABLE,), pure.pick_transpose, native.pick_transpose
 )

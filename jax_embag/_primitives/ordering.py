@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jax_embag import _compat
+from jax_embag import _compat, _mesh
 from jax_embag._backends import native_runs, selection
 from jax_embag._primitives.rules import lower_by_platform, run_eagerly
 
@@ -26,6 +26,9 @@ def one_after(arrays: Sequence[jax.Array]) -> jax.Array:
 
 
 def _lower(platform: str | None, *arrays: jax.Array, native: bool) -> Sequence[jax.Array]:
+    if mesh := _mesh.explicit_mesh(arrays):  # Each device waits for its own parts.
+        own = functools.partial(_lower, platform, native=native)
+        return _mesh.on_each_shard(own, mesh, arrays, [*map(_mesh.spec_of, arrays)], [()])
     if native and (on := selection.kernels_for(platform)):
         return native_runs.after(on, *arrays)
     return [jax.lax.optimization_barrier((jnp.ones((), np.float32), arrays))[0]]

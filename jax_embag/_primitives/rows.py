@@ -5,9 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_embag import _mesh
 from jax_embag._backends import native as native_kernels
 from jax_embag._backends.matrix import BagMatrix
 from jax_embag._backends.platforms import Platform
+from jax_embag._backends.split import Split
 from jax_embag._primitives.shortcut import Shortcut
 from jax_embag._types import Arrays
 
@@ -38,5 +40,15 @@ def put_rows(matrix: BagMatrix, table: jax.Array, rows: jax.Array) -> jax.Array:
 
     The table may have any rank, because XLA copies a donated one that is reshaped around the call.
     """
-    rows = rows.astype(table.dtype).reshape(matrix.num_bags, *table.shape[1:])
-    return _put_rows(table, matrix.ids, rows, native=matrix.native)[0]
+    ids, rows = _mesh.whole((matrix.ids, rows.astype(table.dtype)))
+    rows = rows.reshape(matrix.num_bags, *table.shape[1:])
+    if (split := Split.of(table)) is None:
+        return _put_rows(table, ids, rows, native=matrix.native)[0]
+
+    def put_own(table: jax.Array, ids: jax.Array, rows: jax.Array) -> Arrays:
+        own = ids - _mesh.first_of_shard(split.rows, len(table), ids.dtype)
+        return _put_rows(table, jnp.where(ids < 0, -1, own), rows, native=matrix.native)
+
+    rows = _mesh.placed(rows, split.mesh, ((), split.columns)[: rows.ndim])
+    result: jax.Array = split.each(put_own, (table, ids, rows), [table.ndim])[0]
+    return result

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jax_embag import _compat
 from jax_embag._jit import always_jit
 
 
@@ -23,10 +24,18 @@ def _bind_compiled(primitive: Primitive, params: Any, *arrays: jax.Array) -> Any
 
 
 def lower_by_platform(primitive: Primitive, implement: Callable[..., Sequence[jax.Array]]) -> None:
-    """Lowers it by tracing `implement`, whose first argument is a platform's name or None."""
+    """Lowers it by tracing `implement`, whose first argument is a platform's name or None.
+
+    XLA cannot split a custom call, and would gather a sharded table for it. Where the sharding is
+    left to XLA, the name is therefore None, as for a platform without kernels.
+    """
+
+    def rule(name: str | None, context: Any, *values: Any, **params: Any) -> Any:
+        name = None if _compat.is_partitioned_by_xla(context) else name
+        return lower_in_jax(functools.partial(implement, name))(context, *values, **params)
+
     for name in (None, "cpu", "cuda", "rocm"):
-        rule = lower_in_jax(functools.partial(implement, name))
-        mlir.register_lowering(primitive, rule, platform=name)
+        mlir.register_lowering(primitive, functools.partial(rule, name), platform=name)
 
 
 def lower_in_jax(function: Callable[..., Sequence[jax.Array]]) -> Any:

@@ -1,5 +1,6 @@
 """The kernels on row-sparse gradients. Those that return a table change a donated one in place."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_embag import _compat
-from jax_embag._backends import native, native_runs, pure, pure_runs, selection
+from jax_embag import _compat, _mesh
+from jax_embag._backends import native, native_runs, pure, pure_runs, rules, selection
 from jax_embag._backends.factors import Entries, Runs
 from jax_embag._backends.platforms import Platform
+from jax_embag._primitives.shards import norm_over_shards
 from jax_embag._primitives.shortcut import Shortcut
 from jax_embag._types import Arrays
 
@@ -85,12 +87,23 @@ def id_bags(offsets: jax.Array, num_ids: int) -> jax.Array:
 
 
 def sort(entries: Entries, num_rows: int) -> Runs:
-    """Groups the entries by row, keeping their order."""
-    carried = (entries.sources, entries.weights, entries.tags)
-    capacity = jax.core.min_dim(entries.keys.size, num_rows)
-    count, rows, offsets, *rest = _sort(
-        entries.keys, *carried, num_rows=num_rows, capacity=capacity
-    )
+    """Groups the entries by row, keeping their order. Each shard keeps those of its own rows."""
+    carried, split = (entries.sources, entries.weights, entries.tags), entries.split
+    values, gate = entries.values, entries.gate
+    if split is None:
+        sorted_ = _sort_rows(entries.keys, carried, num_rows)
+    else:
+        height = num_rows // split.count
+
+        def sort_own(keys: jax.Array, carried: Any) -> Any:
+            own = keys - _mesh.first_of_shard(split.rows, height, np.uint32)  # The rest wrap.
+            count, *rest = _sort_rows(own, carried, height)
+            return count[None], rest
+
+        ndims = [1] * (3 + len(jax.tree.leaves(carried)))
+        sorted_ = split.each(sort_own, (entries.keys, carried), ndims)
+        values, gate = (_mesh.placed(x, split.mesh, ((), split.columns)) for x in (values, gate))
+    count, rows, offsets, *rest = sorted_
     sources, weights, tags = _compat.flatten(carried)[1].unflatten(rest)
     return Runs(
         count=count,
@@ -99,16 +112,28 @@ def sort(entries: Entries, num_rows: int) -> Runs:
         sources=sources,
         weights=weights,
         tags=tags,
-        values=entries.values,
-        gate=entries.gate,
+        values=values,
+        gate=gate,
         scales=entries.scales,
+        split=split,
     )
+
+
+def _sort_rows(keys: jax.Array, carried: Any, num_rows: int) -> Arrays:
+    return _sort(keys, *carried, num_rows=num_rows, capacity=jax.core.min_dim(keys.size, num_rows))
 
 
 def row_norms(runs: Runs) -> jax.Array:
     """`[R]`; the 2-norm of each run's scaled sum, and zeros for unused runs."""
     # Without the scales, XLA sees that clipping and the optimizer after it make the same call.
-    (norms,) = _run_norms(runs.replace(scales=None))
+    unscaled = runs.replace(scales=None)
+    if runs.split is None:
+        (norms,) = _run_norms(unscaled)
+    else:
+        columns = runs.split.columns
+        (norms,) = unscaled.on_shards(
+            lambda own: norm_over_shards(row_norms(own), columns, 2.0), (), [1]
+        )
     if runs.scales is None:
         return norms
     return jnp.where(runs.in_use(), norms * abs(runs.scales), 0)
@@ -116,25 +141,43 @@ def row_norms(runs: Runs) -> jax.Array:
 
 def row_sums(runs: Runs) -> jax.Array:
     """`[R, D]`; each run's scaled sum, and zeros for unused runs."""
-    return _run_sums(runs)[0]
+    return (runs.on_shards(_run_sums, (), [2]) if runs.split else _run_sums(runs))[0]
 
 
 def add_runs(runs: Runs, table: jax.Array, decay: Any = None, seed: Any = None) -> jax.Array:
     """Adds to each touched row its scaled sum and `decay` times itself, rounding once.
 
-    With a uint32 `seed`, 16-bit rows round stochastically.
+    With a uint32 `seed`, 16-bit rows round stochastically. Here and below, the tables must lie as
+    the runs' split says.
     """
-    return _add_runs(runs, table, decay, seed)[0]
+    if (split := runs.split) is None:
+        return _add_runs(runs, table, decay, seed)[0]
+
+    def add_own(runs: Runs, table: jax.Array, decay: Any, seed: Any) -> Arrays:
+        if seed is not None:
+            if split.columns:  # A shard numbers its columns from 0, so it needs a seed of its own.
+                seed = rules.draw(seed, jax.lax.axis_index(split.columns))
+            seed = rules.advanced(seed, _mesh.first_of_shard(split.rows, len(table), np.uint32))
+        return _add_runs(runs, table, decay, seed)
+
+    return runs.on_shards(add_own, (table, decay, seed), [table.ndim])[0]
 
 
 def take_steps(
     rule: str, runs: Runs, states: Sequence[jax.Array], constants: jax.Array
 ) -> tuple[Runs, Arrays]:
     """Applies one of `rules.RULES` to the touched rows. Gives the steps and the new states."""
-    *new_states, steps = _take_steps(runs, states, constants, rule=rule)
+    take = functools.partial(_take_steps, rule=rule)
+    if runs.split is None:
+        *new_states, steps = take(runs, states, constants)
+    else:
+        ndims = [*(state.ndim for state in states), 2]
+        *new_states, steps = runs.on_shards(take, (states, constants), ndims)
     return runs.holding(steps), new_states
 
 
 def accumulate(runs: Runs, amounts: jax.Array, totals: jax.Array) -> Arrays:
     """Adds `amounts [R]` to the touched `totals [V]`. Gives all the totals, and the touched."""
-    return _accumulate(runs.count, runs.rows, amounts, totals)
+    if runs.split is None:
+        return _accumulate(runs.count, runs.rows, amounts, totals)
+    return runs.on_shards(accumulate, (amounts, totals), [1, 1])

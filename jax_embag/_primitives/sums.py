@@ -11,16 +11,20 @@ import jax
 
 from jax_embag._backends import native, pure
 from jax_embag._backends.matrix import BagMatrix
-from jax_embag._primitives.kernel import Kernel, Operands, Role
+from jax_embag._primitives import shards
+from jax_embag._primitives.kernel import Kernel, Operands
+from jax_embag._primitives.roles import Role
 from jax_embag._types import DType
 
 _TABLE, _WEIGHTS, _POOLED = Role.TABLE, Role.PER_ID, Role.POOLED
 
-pool = Kernel("pool", (_TABLE, _WEIGHTS), (_POOLED,), pure.pool, native.pool)
+pool = Kernel("pool", (_TABLE, _WEIGHTS), (_POOLED,), pure.pool, native.pool, shards.sum_of_bags)
 pool_transpose = Kernel(
     "pool_transpose", (_POOLED, _WEIGHTS), (_TABLE,), pure.pool_transpose, native.pool_transpose
 )
-row_dot = Kernel("row_dot", (_TABLE, _POOLED), (_WEIGHTS,), pure.row_dot, native.row_dot)
+row_dot = Kernel(
+    "row_dot", (_TABLE, _POOLED), (_WEIGHTS,), pure.row_dot, native.row_dot, shards.sum_of_dots
+)
 
 _BY_RESULT = {kernel.results[0]: kernel for kernel in (pool, pool_transpose, row_dot)}
 

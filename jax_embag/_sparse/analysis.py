@@ -17,7 +17,7 @@ from jax_embag._sparse import lookups
 
 # Each is the sum of its operands, row for row and in order, if the height and size stay the same.
 _PASSING = (
-    *("add", "add_any", "convert_element_type", "copy", "pvary"),
+    *("add", "add_any", "convert_element_type", "copy", "pvary", "reshard"),
     *("broadcast_in_dim", "reshape", "squeeze"),
 )
 

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_embag import _mesh
 from jax_embag._backends import pure
 from jax_embag._backends.factors import Entries, Runs
 from jax_embag._backends.matrix import BagMatrix
+from jax_embag._backends.split import Split
 from jax_embag._limits import check_limits
 from jax_embag._primitives.runs import id_bags
 from jax_embag._promotion import sum_type
@@ -22,6 +24,7 @@ def _keys(ids: jax.Array, counting: jax.Array) -> jax.Array:
 
 def of_rows(ids: jax.Array, counting: jax.Array, rows: jax.Array, shape: Sequence[int]) -> Entries:
     """A row for each id, of a table of this shape."""
+    ids, counting, rows = _mesh.whole((ids, counting, rows))
     values = rows.astype(sum_type(rows.dtype)).reshape(ids.size, math.prod(shape[1:]))
     sources = jnp.arange(ids.size, dtype=np.int32)
     return Entries(keys=_keys(ids, counting), sources=sources, values=values)
@@ -57,7 +60,32 @@ def of_maxima(matrix: BagMatrix, cotangent: jax.Array, winners: jax.Array) -> En
     return entries.replace(gate=winners, tags=jnp.arange(starts.size, dtype=np.int32) - starts)
 
 
-def of_runs(runs: Runs) -> Entries:
+def _of_split_runs(runs: Runs, split: Split, num_rows: int) -> Entries:
+    def of_shard(own: Runs) -> Any:
+        part = of_runs(own, num_rows)
+        first = _mesh.first_of_shard(split.rows, num_rows // split.count, np.uint32)
+        before = (
+            0
+            if own.offsets is not None
+            else _mesh.first_of_shard(split.rows, own.rows.size, np.int32)
+        )
+        weights = (
+            jnp.ones(part.keys.shape, part.values.dtype) if part.weights is None else part.weights
+        )
+        return jnp.where(part.keys == 0, 0, part.keys + first), part.sources + before, weights
+
+    keys, sources, weights = runs.on_shards(of_shard, (), [1, 1, 1])
+    scales = None if runs.scales is None or runs.scales.ndim else runs.scales
+    shared = {"values": runs.values, "gate": runs.gate, "tags": runs.tags, "scales": scales}
+    result: Entries = _mesh.whole(
+        Entries(keys=keys, sources=sources, weights=weights, split=split, **shared)
+    )
+    return result
+
+
+def of_runs(runs: Runs, num_rows: int) -> Entries:
+    if runs.split:
+        return _of_split_runs(runs, runs.split, num_rows)
     keys = _keys(runs.rows, runs.in_use())
     if runs.offsets is None or runs.sources is None:
         sources = run_of_entry = jnp.arange(keys.size, dtype=np.int32)
@@ -94,9 +122,10 @@ def join(parts: Sequence[Entries]) -> Entries:
     dtype = sum_type(*(part.values.dtype for part in parts))
     weighted = any(part.weights is not None for part in parts)
     gated = any(part.gate is not None for part in parts)
+    split = next((part.split for part in parts if part.split), None)
     alike, start = [], 0
     for part in parts:
-        part = part.astype(dtype)
+        part = part.astype(dtype).replace(split=split)
         if weighted and part.weights is None:
             part = part.replace(weights=jnp.ones(part.keys.shape, dtype))
         if gated and part.gate is None:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
-from jax_embag import _compat
+from jax_embag import _compat, _mesh
 from jax_embag._backends.factors import Entries
 from jax_embag._ops import fields
 from jax_embag._sparse import entries, lookups
@@ -58,7 +58,8 @@ def evaluate(program: Program, wanted: Sequence[int], *inputs: Any) -> tuple[Arr
 def _lookup(eqn: JaxprEqn, _: Any, wanted: list[int], operands: Arrays) -> tuple[Arrays, Found]:
     lookup = lookups.recognise(eqn)
     assert lookup is not None
-    parts = lookup.read(*map(jnp.asarray, operands))
+    # Devices exchange ids and cotangents here. A dense operand is never read, and so not moved.
+    parts = lookup.read(*_mesh.whole([*map(jnp.asarray, operands)]))
     if eqn.primitive is fields.take_transpose.primitive:
         # As one call, a single dense gradient would keep all of them alive.
         results = fields.transpose_each(*operands, **eqn.params)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jax_embag import _compat
 from jax_embag._arrays import describe, is_traced
+from jax_embag._backends.split import Split
 from jax_embag._options import flag, integer
 from jax_embag._primitives.ordering import one_after
 from jax_embag._promotion import FLOAT_TYPES, is_float
@@ -154,7 +155,8 @@ def differentiate(function: Callable[..., Any], arguments: dict[str, Any]) -> tu
     results = _compat.without_dead_code(gradients, seed)
     one = _one_after_reads((value, aux, results)) if sparse else None
     for k in sparse:
-        results[k] = sparse_rows.make(results[k].scaled(one), leaves[k].shape, leaves[k].dtype)
+        form = results[k].scaled(one).replace(split=Split.of(program.jaxpr.outvars[k].aval))
+        results[k] = sparse_rows.make(form, leaves[k].shape, leaves[k].dtype)
     return value, aux, tree.unflatten(results)
 
 

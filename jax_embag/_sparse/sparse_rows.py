@@ -11,6 +11,7 @@ import numpy as np
 from jax_embag import _compat, _values
 from jax_embag._arrays import as_floats, as_integers, describe, is_traced
 from jax_embag._backends.factors import Entries, Runs
+from jax_embag._backends.split import Split
 from jax_embag._limits import check_limits
 from jax_embag._ops.matrices import kernel_ids
 from jax_embag._options import integer
@@ -109,7 +110,8 @@ class SparseRows:
         """The array that this stands for."""
         if self._stack:
             return jax.vmap(SparseRows.todense)(self)
-        return kernels.add_runs(runs_of(self), jnp.zeros(self._shape, self._dtype))
+        runs, zeros = runs_of(self), jnp.zeros(self._shape, self._dtype)
+        return kernels.add_runs(runs, runs.split.placed(zeros) if runs.split else zeros)
 
     def rows(self) -> tuple[jax.Array, jax.Array]:
         """The touched rows' ids, rising, and their summed values.
@@ -119,7 +121,7 @@ class SparseRows:
         """
         if self._stack:
             return jax.vmap(SparseRows.rows)(self)
-        runs = runs_of(self)
+        runs = _runs_split(self, None)
         values = kernels.row_sums(runs).reshape(runs.rows.size, *self._shape[1:])
         return touched.ids(runs, self._shape[0]), values.astype(self._dtype)
 
@@ -202,7 +204,7 @@ class SparseRows:
         if self._decayed is not None and self._decayed.table is table:
             runs, rate, _ = self._decayed
         else:
-            runs, rate = runs_of(self), None
+            runs, rate = runs_for(self, table), None
         table = jnp.asarray(table)
         wide = sum_type(table.dtype)
         rate = None if rate is None else rate.astype(wide)
@@ -256,7 +258,7 @@ def _checked_form(rows: SparseRows) -> Form:
 
 def _entries_of(rows: SparseRows) -> Entries:
     form = _checked_form(rows)
-    return form if isinstance(form, Entries) else entries.of_runs(form)
+    return form if isinstance(form, Entries) else entries.of_runs(form, rows._shape[0])
 
 
 def make(
@@ -281,6 +283,20 @@ def runs_of(rows: SparseRows) -> Runs:
     return form if isinstance(form, Runs) else kernels.sort(form, rows._shape[0])
 
 
+def runs_for(rows: SparseRows, table: Any) -> Runs:
+    """The runs, split as this table or state is. A vector says nothing of the columns."""
+    own, split = rows._form.split, Split.of(table)
+    if own and jnp.ndim(table) < len(rows._shape) and own.rows == (split.rows if split else ()):
+        split = own
+    return _runs_split(rows, split)
+
+
+def _runs_split(rows: SparseRows, split: Split | None) -> Runs:
+    if rows._form.split == split:
+        return runs_of(rows)
+    return kernels.sort(_entries_of(rows).replace(split=split), rows._shape[0])
+
+
 def with_runs(rows: SparseRows, runs: Runs) -> SparseRows:
     return make(runs, rows._shape, rows._dtype, rows._seed)
 
@@ -301,7 +317,7 @@ def with_decay(rows: SparseRows, table: Any, rate: Any) -> SparseRows:
     The result holds a row for each run. If its only use is to be added to that same table, the
     cheaper way is taken instead, and `jit` never computes those rows.
     """
-    runs = runs_of(rows)
+    runs = runs_for(rows, table)
     rate = jnp.asarray(rate, runs.values.dtype)
     values = kernels.row_sums(runs) + rate * touched.get(runs, table, runs.values.dtype)
     result = with_runs(rows, runs.holding(values))

@@ -1,11 +1,13 @@
 """Reads and writes the rows of a table that some runs touch."""
 
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jax_embag import _mesh
 from jax_embag._backends import selection
 from jax_embag._backends.factors import Runs
 from jax_embag._backends.matrix import BagMatrix
@@ -29,6 +31,10 @@ def _matrix(runs: Runs, num_rows: int) -> BagMatrix:
 
 def get(runs: Runs, table: Any, dtype: DType) -> jax.Array:
     """`[R, D]`, with zeros for unused runs."""
+    if runs.split:
+        return runs.on_shards(functools.partial(get, dtype=dtype), [runs.split.placed(table)], [2])[
+            0
+        ]
     flat = jnp.reshape(table, (table.shape[0], math.prod(table.shape[1:])))
     if flat.dtype not in FLOAT_TYPES:
         return flat.at[ids(runs, table.shape[0])].get(mode="fill", fill_value=0).astype(dtype)
@@ -38,6 +44,11 @@ def get(runs: Runs, table: Any, dtype: DType) -> jax.Array:
 
 def put(runs: Runs, table: Any, rows: jax.Array) -> jax.Array:
     table = jnp.asarray(table)
+    if runs.split:
+        (new,) = runs.on_shards(
+            put, (runs.split.placed(table), runs.split.placed(rows)), [table.ndim]
+        )
+        return jnp.asarray(_mesh.like(new, table))
     if table.dtype not in FLOAT_TYPES:
         return jnp.asarray(table.at[ids(runs, table.shape[0])].set(rows, mode="drop"))
     return put_rows(_matrix(runs, table.shape[0]), table, rows)

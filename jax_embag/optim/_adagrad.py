@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jax_embag import _mesh
 from jax_embag._options import hyperparameter
 from jax_embag._primitives import runs as kernels
-from jax_embag._sparse.sparse_rows import runs_of, with_runs
+from jax_embag._sparse.sparse_rows import runs_for, with_runs
 from jax_embag.optim import _leaves
 
 
@@ -102,7 +103,7 @@ def rowwise_adagrad(
     eps = hyperparameter(eps, "eps")
 
     def first(box: Any) -> Any:
-        m = jax.tree.map(lambda p: jnp.full(jnp.shape(p)[:1], start, _leaves.wide_type(p)), box)
+        m = jax.tree.map(lambda p: _mesh.full_for_rows(p, start, _leaves.wide_type(p)), box)
         inside = jax.tree.leaves(m)
         return inside[0] if len(inside) == 1 else m
 
@@ -121,7 +122,7 @@ def rowwise_adagrad(
             gradient = gradient.astype(m.dtype)
             m += jnp.sum(gradient**2, axis=others) / width
             return gradient * jnp.expand_dims(factors(m), others), m
-        runs = runs_of(gradient).astype(m.dtype)
+        runs = runs_for(gradient, m).astype(m.dtype)
         m, touched = kernels.accumulate(runs, kernels.row_norms(runs) ** 2 / width, m)
         return with_runs(gradient, runs.scaled(factors(touched))), m
 

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_embag import _mesh
 from jax_embag._arrays import as_floats, as_integers, as_reals, describe
 from jax_embag._backends import selection
 from jax_embag._backends.matrix import BagMatrix
+from jax_embag._backends.split import Split
 from jax_embag._jit import always_jit
 from jax_embag._ops import matrices
 from jax_embag._options import Options, check_options, hyperparameter
@@ -166,6 +168,7 @@ def _sparse(
     options: Options,
     native: bool,
 ) -> SparseWngradUpdate:
+    ids, grad = _mesh.whole((ids, grad))
     grad, b, lr, eps = _widen(param, grad, seq_b, lr, eps)
     matrix = matrices.single_ids(ids, param.shape[0], options, native).replace(poison=False)
     counting = matrix.counting()
@@ -180,4 +183,5 @@ def _add_rows(matrix: BagMatrix, param: jax.Array, steps: jax.Array) -> jax.Arra
         return param
     # The steps of equal ids are summed first and in order, so that each row is rounded once.
     added = entries.of_rows(matrix.ids, matrix.counting(), steps, param.shape)
+    added = added.replace(split=Split.of(param))
     return runs.add_runs(runs.sort(added, param.shape[0]).astype(sum_type(param.dtype)), param)

@@ -11,7 +11,7 @@ from jax_embag._backends.factors import Runs
 from jax_embag._primitives.runs import row_sums
 from jax_embag._promotion import is_float
 from jax_embag._sparse import touched
-from jax_embag._sparse.sparse_rows import runs_of, with_runs
+from jax_embag._sparse.sparse_rows import runs_for, runs_of, with_runs
 from jax_embag.optim import _leaves, _separability
 
 
@@ -53,14 +53,19 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         gradients, tree = _compat.flatten(updates, is_leaf=_leaves.is_sparse)
-        runs = {i: runs_of(g) for i, g in enumerate(gradients) if _leaves.is_sparse(g)}
+        tables = [None] * len(gradients) if params is None else tree.flatten_up_to(params)
+        runs = {
+            i: runs_of(g) if table is None else runs_for(g, table)
+            for i, (g, table) in enumerate(zip(gradients, tables, strict=True))
+            if _leaves.is_sparse(g)
+        }
         short = [
             _as_rows(row_sums(runs[i]), g) if i in runs else _leaves.widened(g)
             for i, g in enumerate(gradients)
         ]
         short_params = None
         if params is not None:
-            pairs = enumerate(zip(gradients, tree.flatten_up_to(params), strict=True))
+            pairs = enumerate(zip(gradients, tables, strict=True))
             short_params = tree.unflatten([_shortened(p, g, runs.get(i)) for i, (g, p) in pairs])
 
         states, layout = _compat.flatten(state)

@@ -56,7 +56,7 @@ def take_step(rule: str, gradient: Any, states: Arrays, constants: jax.Array) ->
     if not is_sparse(gradient):
         step, new = RULES[rule](gradient.astype(constants.dtype), states, constants)
         return step, *new
-    runs = sparse_rows.runs_of(gradient).astype(constants.dtype)
+    runs = sparse_rows.runs_for(gradient, states[0]).astype(constants.dtype)
     steps, new = kernels.take_steps(rule, runs, states, constants)
     return sparse_rows.with_runs(gradient, steps), *new
 

@@ -1,0 +1,127 @@
+"""A sparse training step on a mesh gives one device's result, and moves nothing table-sized."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jax_embag as je
+from tests.sharding.support import (
+    LAYOUTS,
+    Placement,
+    exchanged,
+    largest_buffer,
+)
+from tests.sparse.support import make_step
+from tests.support import assert_close, assert_equal, assert_trees_close, needs_kernels
+
+pytestmark = [needs_kernels, pytest.mark.cpu_kernels]
+ROWS, WIDTH, BAGS, LENGTH = 8000, 16, 8, 12
+optim = je.optim
+OPTIMIZERS = {
+    "clipped rowwise": optax.chain(optim.clip_by_global_norm(0.5), optim.rowwise_adagrad(0.1, 1.0)),
+    "wngrad": optim.wngrad(1.0),
+    "adam with decay": optim.adam(0.1, eps=0.1, weight_decay=0.1),
+    "lazy": optim.lazy(optax.sgd(0.1, momentum=0.9)),
+}
+
+
+def operands():
+    rng = np.random.default_rng(0)
+    ids = rng.choice([-1, 0, 1999, 2000, 4000, 7999, *range(3000, 7000, 99)], (2, BAGS, LENGTH))
+    return rng.standard_normal((ROWS, WIDTH), np.float32), ids.astype("i4")
+
+
+def loss(table, ids):
+    pooled = je.embedding_bag(table, ids, out_of_range="skip")
+    return jnp.sin(
+        pooled * je.embedding_bag(table, ids[:, :3], mode="max", out_of_range="skip")
+    ).sum()
+
+
+def step(tables, states, ids):
+    """Each optimizer has its own table, so that one program serves them all."""
+    steps = [make_step(loss, tx) for tx in OPTIMIZERS.values()]
+    new = [own(table, state, ids) for own, table, state in zip(steps, tables, states, strict=True)]
+    return tuple(map(list, zip(*new, strict=True)))
+
+
+def start(place=jnp.asarray):
+    tables = [place(operands()[0]) for _ in OPTIMIZERS]
+    return tables, [tx.init(table) for tx, table in zip(OPTIMIZERS.values(), tables, strict=True)]
+
+
+@functools.cache
+def on_one_device():
+    return functools.reduce(lambda old, ids: jax.jit(step)(*old, ids), operands()[1], start())
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    [*((layout, "explicit") for layout in LAYOUTS), *((x, "auto") for x in list(LAYOUTS)[:4])],
+)
+def test_values_buffers_and_collectives(layout, kind):
+    place = Placement(layout, kind)
+    with jax.set_mesh(place.mesh):
+        trained, batches = start(place.table), [*map(place.batch, operands()[1])]
+        program = jax.jit(step, donate_argnums=(0, 1)).lower(*trained, batches[0]).compile()
+        before = [x.sharding for x in jax.tree.leaves(trained)]
+        for ids in batches:
+            trained = program(*trained, ids)
+    assert_trees_close(trained, on_one_device())
+
+    text = program.as_text()
+    for x, sharding in zip(jax.tree.leaves(trained), before, strict=True):
+        assert x.sharding.is_equivalent_to(sharding, x.ndim)
+    assert max(exchanged(text)) < ROWS * WIDTH // 8
+    if place.splits_table:
+        assert largest_buffer(text) < ROWS * WIDTH
+    if kind == "explicit":
+        assert 'custom_call_target="jax_embag_add_runs"' in text
+        height, width = trained[0][0].sharding.shard_shape((ROWS, WIDTH))
+        assert not re.search(rf"\[{height},{width}\]\S* (copy|fusion)\(", text)
+
+
+@pytest.mark.parametrize("layout", ["rows", "rows and columns"])
+def test_what_sparse_rows_offers(layout):
+    table, (ids, _) = operands()
+
+    @jax.jit
+    def uses(table, ids):
+        gradient = je.sparse_grad(loss)(table, ids)
+        made = je.SparseRows.from_rows([5, 7000], np.ones((2, WIDTH), "f4"), table.shape)
+        results = [table + made, je.renorm_rows(table, ids, 1.0, out_of_range="skip")]
+        for tx in OPTIMIZERS.values():
+            update, state = tx.update(gradient, tx.init(table), table)
+            kept = [x[:20] for x in update.rows()]
+            results += [kept, (update + made).todense(), tx.update(made, state, table)[1]]
+        rows = jnp.ones((*ids.shape, WIDTH))
+        return results, optim.sparse_wngrad_update(table, 2.0, ids, rows, 1.0, out_of_range="skip")
+
+    assert_trees_close(uses(Placement(layout, "explicit").table(table), ids), uses(table, ids))
+
+
+def test_stochastic_rounding_on_shards():
+    table, tx = jnp.ones((64, 128), "bfloat16"), optim.stochastic_rounding(0)
+    half = je.SparseRows.from_rows(np.arange(64), np.full(table.shape, 2.0**-8, "f4"), table.shape)
+    coins = jax.jit(lambda table: table + tx.update(half, tx.init(table), table)[0] > 1)
+    assert_equal(coins(Placement("rows", "explicit").table(table)), coins(table))
+    parts = np.split(np.asarray(coins(Placement("columns", "explicit").table(table))), 4, axis=1)
+    assert np.abs(np.corrcoef(np.reshape(parts, (4, -1))) - np.eye(4)).max() < 4 / 2048**0.5
+
+
+def test_a_step_without_jit():
+    table, (ids, _) = operands()
+    own = make_step(loss, tx := OPTIMIZERS["clipped rowwise"])
+    placed = Placement("rows", "explicit").table(table)
+    assert_close(own(placed, tx.init(placed), ids)[0], jax.jit(own)(table, tx.init(table), ids)[0])
+
+
+def test_a_table_of_three_axes_must_be_split_by_rows():
+    cube = Placement("columns", "explicit").table(np.zeros((4, 4, 2), "f4"))
+    with pytest.raises(ValueError, match=r"split along the first alone\. Place it with P\(axis\)"):
+        cube + je.SparseRows.from_rows([0], np.ones((1, 4, 2), "f4"), cube.shape)
