@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_embag._arrays import as_table, as_tables, describe
+from jax_embag._layers import boxes
 from jax_embag._layers.specs import Shape, TableSpec, field_shapes, tables_of_features
 from jax_embag._promotion import canonical, common_type, sum_type
 from jax_embag._types import AnyArray, ArrayInput
@@ -59,17 +60,9 @@ def initializer_of(embedding_init: Any, name: str, padding: int | None) -> Initi
             table = jnp.asarray(table)
             return table if padding is None else table.at[padding].set(0)
 
-        return _map_boxed(finish, embedding_init(key, shape, dtype))
+        return boxes.map_boxed(finish, embedding_init(key, shape, dtype))
 
-    return initialize
-
-
-def _map_boxed(function: Callable[[Any], Any], value: Any) -> Any:
-    """Flax's partitioning annotations box the array: in a pytree for Linen, and not for NNX."""
-    if hasattr(value, "raw_value"):
-        value.raw_value = function(value.raw_value)
-        return value
-    return jax.tree.map(function, value)
+    return boxes.drawn_in_place(initialize)
 
 
 def specs_of_pretrained(
