@@ -97,6 +97,19 @@ def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
+def shard_map_like(eqn: JaxprEqn, body: Callable[..., Any], out_specs: Any) -> Any:
+    """A `shard_map` of another function, over an equation's operands and axes."""
+    params = eqn.params
+    return jax.shard_map(
+        body,
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=out_specs,
+        axis_names=params.get("newly_manual_axes") or params["manual_axes"],
+        check_vma=params["check_vma"],
+    )
+
+
 @contextlib.contextmanager
 def context_of(eqn: JaxprEqn) -> Iterator[None]:
     """What is bound here gets the equation's source line, names and settings."""

@@ -14,7 +14,8 @@ def known(x: AnyArray) -> HostArray | None:
     """The values on the host, unless they are traced or partly in another process."""
     if is_traced(x) or not getattr(x, "is_fully_addressable", True):
         return None
-    return np.asarray(x)
+    # JAX cannot put an empty array together from its shards.
+    return np.asarray(x) if x.size else np.zeros(x.shape, x.dtype)
 
 
 def _first(mask: HostArray, name: str) -> tuple[tuple[np.intp, ...], str]:

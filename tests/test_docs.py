@@ -18,7 +18,7 @@ def test_the_readme(tmp_path):
     assert output_of("-c", code, cwd=tmp_path) == "[ 4 17 99]\n"
 
 
-@pytest.mark.parametrize("page", ["reference", "sparse-training"])
+@pytest.mark.parametrize("page", ["reference", "sparse-training", "sharding"])
 def test_the_manual(page):
     pytest.importorskip("flax")
     code = code_of(f"docs/{page}.md")

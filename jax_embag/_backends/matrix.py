@@ -44,7 +44,7 @@ class BagMatrix:
     padding: int | None = _static(None)
     poison: bool = _static(False)
     native: bool = _static()
-    table_spec: Spec = _static(((), ()))
+    table_spec: Spec = dataclasses.field(default=((), ()), metadata={"static": True})
 
     @property
     def num_bags(self) -> int:

@@ -25,9 +25,9 @@ def adam(gradient: jax.Array, states: Arrays, constants: Any) -> tuple[jax.Array
 RULES = {"adagrad": adagrad, "adam": adam}
 
 
-def advanced(seed: jax.Array, count: Any) -> Any:
+def advanced(seed: jax.Array, count: Any) -> jax.Array:
     """The seed whose draws are those of `seed` from `count` on."""
-    return seed + count * jnp.uint32(0x9E3779B9)
+    return seed + jnp.asarray(count, np.uint32) * np.uint32(0x9E3779B9)
 
 
 def draw(seed: jax.Array, counter: Any) -> jax.Array:

@@ -10,7 +10,7 @@ from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jax_embag import _compat, _messages
+from jax_embag import _compat, _mesh, _messages
 from jax_embag._backends.matrix import BagMatrix
 from jax_embag._primitives.rules import batch_size, to_front
 
@@ -72,7 +72,7 @@ def _run_check(*arrays: jax.Array, check: _Check, settings: Hashable, batch_axes
     batched: Callable[..., None] = functools.partial(check, settings)
     for _ in range(batch_axes):
         batched = jax.vmap(batched)
-    batched(arrays)
+    batched(_mesh.whole(arrays))
 
 
 @functools.cache

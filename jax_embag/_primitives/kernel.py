@@ -160,6 +160,11 @@ class Kernel:
         batched = jax.tree.map(functools.partial(to_front, size=size), matrix, matrix_axes)
 
         stack_tables = self.mixes_bags or Role.TABLE in self.results
+        self._refuse_stacks_of_split_rows(matrix, operands, operand_axes)
+        outer: _mesh.Axes = ()
+        if batched.offsets is not None:  # Ragged bags are gathered, and their results split again.
+            outer = max(_mesh.spec_of(x)[0] for x in jax.tree.leaves(batched))
+            batched = _mesh.whole(batched)
         folded = []
         for role, x, axis in zip(self.operands, operands, operand_axes, strict=True):
             if x is None or (role is Role.TABLE and axis is None):
@@ -177,5 +182,23 @@ class Kernel:
             if role is Role.POOLED and batched.offsets is not None:
                 valid = jax.vmap(BagMatrix.offsets_are_valid)(batched)
                 result = jnp.where(valid[:, None, None], result, jnp.nan)
+            if outer:
+                spec = (outer, *_mesh.spec_of(result)[1:])
+                result = _mesh.placed(result, _mesh.explicit_mesh([result]), spec)
             results.append(result)
         return results, [0] * len(results)
+
+    def _refuse_stacks_of_split_rows(
+        self, matrix: BagMatrix, operands: Operands, axes: Operands
+    ) -> None:
+        """`vmap` lays tables end to end, which would move every shard."""
+        rows = matrix.table_spec[0] if Role.TABLE in self.results else ()
+        for role, x, axis in zip(self.operands, operands, axes, strict=True):
+            if role is Role.TABLE and axis is not None:
+                rows = _mesh.spec_of(x)[axis == 0]
+        if rows:
+            raise ValueError(
+                "vmap asks for a table, or a dense gradient, for each of its elements, but their "
+                f"rows are split over {rows}. Split the table by columns, with P(None, axis), or "
+                "split a stack of tables along the mapped axis."
+            )

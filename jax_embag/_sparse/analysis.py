@@ -1,7 +1,8 @@
 """Finds which results of a backward pass are sums of looked-up rows, and nothing else.
 
-It follows each result back through additions, conversions, calls, `scan` and `cond`. Any equation
-that it does not know makes that result dense, so a new pattern costs speed and never correctness.
+It follows each result back through additions, conversions, calls, `scan`, `cond`, `shard_map` and
+`psum`. Any equation that it does not know makes that result dense, so a new pattern costs speed and
+never correctness.
 """
 
 import collections
@@ -20,6 +21,7 @@ _PASSING = (
     *("add", "add_any", "convert_element_type", "copy", "pvary", "reshard"),
     *("broadcast_in_dim", "reshape", "squeeze"),
 )
+SUMS_OVER_DEVICES = ("psum", "psum_invariant")
 
 
 @dataclasses.dataclass
@@ -58,6 +60,7 @@ class Program:
         }
         self.inner = functools.cache(self._inner)
         self.result = functools.cache(lambda k: self._makeup(self.jaxpr.outvars[k]))
+        self.operand = functools.cache(lambda i, k: self._makeup(self.jaxpr.eqns[i].invars[k]))
 
     def _inner(self, equation: int) -> list["Program"]:
         return [Program(jaxpr) for jaxpr in _compat.inner_jaxprs(self.jaxpr.eqns[equation])]
@@ -120,6 +123,8 @@ class Program:
         """For a result that is its inner programs' entries plus some operands, their makeups."""
         eqn, k = self.jaxpr.eqns[place[0]], place[1]
         name = eqn.primitive.name
+        if name in SUMS_OVER_DEVICES or name == "shard_map":
+            return self._makeup_across_devices(place)
         if name not in ("cond", "scan", *_compat.CALLS) or eqn.params.get("branches_platforms"):
             return None
         inner = [program.result(k) for program in self.inner(place[0])]
@@ -127,6 +132,18 @@ class Program:
             num_consts, num_carry = _compat.scan_layout(eqn)
             return inner if k < num_carry and inner[0].inputs == {num_consts + k: 1} else None
         return inner if all(part.inputs == inner[0].inputs for part in inner) else None
+
+    def _makeup_across_devices(self, place: tuple[int, int]) -> list[Makeup] | None:
+        """Devices can exchange entries, but not what comes in from outside, nor parts of rows."""
+        eqn, k = self.jaxpr.eqns[place[0]], place[1]
+        if eqn.primitive.name == "shard_map":
+            part = self.inner(place[0])[0].result(k)
+            plain = not any(tuple(eqn.params["out_specs"][k])[1:])
+        else:
+            part = self.operand(*place)
+            named = not any(isinstance(axis, int) for axis in eqn.params["axes"])
+            plain = named and not eqn.params.get("axis_index_groups")
+        return [part] if plain and not part.inputs else None
 
 
 def _same_rows(a: Any, b: Any) -> bool:

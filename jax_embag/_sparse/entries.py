@@ -76,7 +76,7 @@ def _of_split_runs(runs: Runs, split: Split, num_rows: int) -> Entries:
 
     keys, sources, weights = runs.on_shards(of_shard, (), [1, 1, 1])
     scales = None if runs.scales is None or runs.scales.ndim else runs.scales
-    shared = {"values": runs.values, "gate": runs.gate, "tags": runs.tags, "scales": scales}
+    shared: Any = {"values": runs.values, "gate": runs.gate, "tags": runs.tags, "scales": scales}
     result: Entries = _mesh.whole(
         Entries(keys=keys, sources=sources, weights=weights, split=split, **shared)
     )

@@ -16,7 +16,7 @@ from jax_embag import _compat, _mesh
 from jax_embag._backends.factors import Entries
 from jax_embag._ops import fields
 from jax_embag._sparse import entries, lookups
-from jax_embag._sparse.analysis import Program
+from jax_embag._sparse.analysis import SUMS_OVER_DEVICES, Makeup, Program
 
 Arrays = Sequence[Any]
 # By result. The entries that a result takes over from the program's inputs are left out.
@@ -31,28 +31,53 @@ def evaluate(program: Program, wanted: Sequence[int], *inputs: Any) -> tuple[Arr
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     sites = collections.defaultdict(set)
-    for k in wanted:
-        for equation, result in program.result(k).sites:
-            sites[equation].add(result)
 
-    found = {}
+    def need(makeup: Makeup) -> None:
+        for equation, result in makeup.sites:
+            sites[equation].add(result)
+            if jaxpr.eqns[equation].primitive.name in SUMS_OVER_DEVICES:
+                need(program.operand(equation, result))
+
+    found: dict[int, Found] = {}
+
+    def parts_of(makeup: Makeup) -> list[Entries]:
+        return [
+            part if times == 1 else part.scaled(times)
+            for (equation, result), times in sorted(makeup.sites.items())
+            for part in found[equation][result]
+        ]
+
+    for k in wanted:
+        need(program.result(k))
     for i, eqn in enumerate(jaxpr.eqns):
         with _compat.context_of(eqn):
-            if i in sites:
+            if i in sites and eqn.primitive.name not in SUMS_OVER_DEVICES:
                 rule = _RULES.get(eqn.primitive.name, _lookup)
                 results, found[i] = rule(eqn, program.inner(i), sorted(sites[i]), read(eqn.invars))
             else:
                 results = _compat.rebind(eqn, read(eqn.invars))
+                found[i] = {
+                    k: [_of_all_devices(parts_of(program.operand(i, k)), eqn.params["axes"])]
+                    for k in sorted(sites.get(i, ()))
+                }
         values.update(zip(eqn.outvars, results, strict=True))
 
-    return read(jaxpr.outvars), {
-        k: [
-            part if times == 1 else part.scaled(times)
-            for (equation, result), times in sorted(program.result(k).sites.items())
-            for part in found[equation][result]
-        ]
-        for k in wanted
-    }
+    def on_mesh_of(k: int) -> Any:
+        """Indexing with `out_sharding` runs on a twin of the mesh, whose axes are automatic."""
+        mesh = _mesh.explicit_mesh([jaxpr.outvars[k].aval])
+        return jax.tree.map(lambda x: _mesh.placed(x, mesh), parts_of(program.result(k)))
+
+    return read(jaxpr.outvars), {k: on_mesh_of(k) for k in wanted}
+
+
+def _of_all_devices(parts: list[Entries], axes: Any) -> Entries:
+    """Their sum over the devices along `axes`, which exchange ids and cotangents for it."""
+
+    def gather(x: jax.Array) -> Any:
+        x, _ = _compat.vary_together([x, jax.lax.axis_index(tuple(axes))])
+        return jax.lax.all_gather(x, tuple(axes), to="invarying")
+
+    return entries.unstack(jax.tree.map(gather, entries.join(parts)))
 
 
 def _lookup(eqn: JaxprEqn, _: Any, wanted: list[int], operands: Arrays) -> tuple[Arrays, Found]:
@@ -103,4 +128,23 @@ def _cond(_: JaxprEqn, inner: list[Program], wanted: list[int], operands: Arrays
     return results, {k: [part for branch in found for part in branch[k]] for k in wanted}
 
 
-_RULES = {"scan": _scan, "cond": _cond} | dict.fromkeys(_compat.CALLS, _call)
+def _shard_map(eqn: JaxprEqn, inner: list[Program], wanted: list[int], operands: Arrays) -> Any:
+    specs = eqn.params["out_specs"]
+
+    def body(*shards: jax.Array) -> Any:
+        results, found = evaluate(inner[0], wanted, *shards)
+        for k in wanted:
+            if axes := tuple(jax.tree.leaves(tuple(specs[k])[:1])):  # Each has some of the rows.
+                first = _mesh.first_of_shard(axes, results[k].shape[0], jnp.uint32)
+                moved = [
+                    x.replace(keys=jnp.where(x.keys == 0, 0, x.keys + first)) for x in found[k]
+                ]
+                found[k] = [_of_all_devices(moved, axes)]
+        return tuple(results), found
+
+    return _compat.shard_map_like(eqn, body, (tuple(specs), jax.P()))(*operands)
+
+
+_RULES = {"scan": _scan, "cond": _cond, "shard_map": _shard_map} | dict.fromkeys(
+    _compat.CALLS, _call
+)

@@ -1,11 +1,13 @@
 """Lookups and their dense gradients mean on a mesh what they mean on one device."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import jax_embag as je
 from tests.sharding.support import (
@@ -133,3 +135,52 @@ def test_forward_mode_second_order_and_vmap(mode):
     with jax.set_mesh(place.mesh):
         got = derivatives(place.table(table), *place.batch((weights, ids)))
     assert_trees_close(got, derivatives(table, weights, ids))
+
+
+def test_per_example_gradients_need_whole_rows():
+    table, _, ids = operands()
+    each = jax.jit(jax.vmap(jax.grad(lambda t, i: je.embedding_bag(t, i).sum()), (None, 0)))
+    place, want = Placement("columns", "explicit"), each(table, ids)
+    with jax.set_mesh(place.mesh):
+        assert_trees_close(each(place.table(table), ids), want)
+        with pytest.raises(ValueError, match=r"Split the table by columns, with P\(None, axis\)"):
+            each(Placement("rows", "explicit").table(table), ids)
+
+
+def test_vmap_over_ragged_bags_and_over_tables():
+    place, (table, weights, ids) = Placement("batch and rows on two axes", "explicit"), operands()
+    offsets = np.tile([0, 2], (BAGS, 1))
+
+    def lookup(table, weights, ids, offsets):
+        each = jax.vmap(lambda i, o, w: je.embedding_bag(table, i, o, per_sample_weights=w))
+        return each(ids, offsets, weights)
+
+    @jax.jit
+    def run(table, weights, ids, offsets):
+        return with_gradients(functools.partial(lookup, offsets=offsets), table, weights, ids)
+
+    with jax.set_mesh(place.mesh):
+        got = run(place.table(table), *place.batch((weights, ids, offsets)))
+    assert_trees_close(got, run(table, weights, ids, offsets))
+
+    stack, each = np.stack([table, -table]), jax.jit(jax.vmap(je.embedding_bag, (0, None)))
+    assert_trees_close(each(place.table(stack), ids), each(stack, ids))
+    with pytest.raises(ValueError, match="split a stack of tables along the mapped axis"):
+        each(Placement("columns", "explicit").table(stack), ids)
+
+
+def test_bad_ids_are_reported_by_their_global_position():
+    place, (table, _, ids) = Placement("batch and rows on one axis", "explicit"), operands()
+    arguments, message = (place.table(table), place.batch(ids[::-1])), r"indices\[9,? 0\] is -1"
+    with pytest.raises(IndexError, match=message):
+        je.embedding_bag(*arguments)
+    with jax.set_mesh(place.mesh):
+        error, _ = jax.jit(checkify.checkify(je.embedding_bag))(*arguments)
+    assert re.search(message, error.get())
+
+
+def test_bags_of_no_ids():
+    place, (table, _, ids) = Placement("batch and rows on one axis", "explicit"), operands()
+    with jax.set_mesh(place.mesh):
+        got = je.embedding_bag(place.table(table), place.batch(ids[:, :0]))
+    assert_equal(got, np.zeros((BAGS, WIDTH)))

@@ -17,7 +17,7 @@ from tests.sharding.support import (
     largest_buffer,
 )
 from tests.sparse.support import make_step
-from tests.support import assert_close, assert_equal, assert_trees_close, needs_kernels
+from tests.support import ROOT, assert_close, assert_equal, assert_trees_close, needs_kernels
 
 pytestmark = [needs_kernels, pytest.mark.cpu_kernels]
 ROWS, WIDTH, BAGS, LENGTH = 8000, 16, 8, 12
@@ -125,3 +125,39 @@ def test_a_table_of_three_axes_must_be_split_by_rows():
     cube = Placement("columns", "explicit").table(np.zeros((4, 4, 2), "f4"))
     with pytest.raises(ValueError, match=r"split along the first alone\. Place it with P\(axis\)"):
         cube + je.SparseRows.from_rows([0], np.ones((1, 4, 2), "f4"), cube.shape)
+
+
+def documented_exchanges():
+    page = (ROOT / "docs/sharding.md").read_text("utf-8")
+    return re.findall(r"(?m)^\| (\w[\w ]*) \| `P.* \| `([^`]*)` \|$", page)
+
+
+def test_the_manual_gives_the_exchange_of_five_layouts():
+    assert len(documented_exchanges()) == 5
+
+
+@pytest.mark.parametrize(("layout", "formula"), documented_exchanges())
+def test_the_bytes_exchanged_are_the_manuals(layout, formula):
+    place, tx = Placement(layout, "explicit"), optim.rowwise_adagrad(0.1)
+    own = make_step(lambda t, i: jnp.sin(je.embedding_bag(t, i, mode="sum")).sum(), tx)
+    table, ids = place.table(operands()[0]), place.batch(operands()[1][0])
+    text = jax.jit(own).lower(table, tx.init(table), ids).compile().as_text()
+    sizes = {"N": ids.size, "B": BAGS, "D": WIDTH, "X": place.mesh.shape["x"]}
+    assert 4 * sum(size for size in exchanged(text) if size > 1) == eval(formula, sizes)
+
+
+def test_indexing_in_a_scan_stays_sparse():
+    place, (table, batches) = Placement("batch and rows on two axes", "explicit"), operands()
+    batches = np.abs(batches)
+
+    def total(table, batches, **placing):
+        def add(carry, ids):
+            return carry + jnp.sin(table.at[ids].get(**placing)).sum() + loss(table, ids), None
+
+        return jax.lax.scan(add, 0.0, batches)[0]
+
+    with jax.set_mesh(place.mesh):
+        gradient = je.sparse_grad(functools.partial(total, out_sharding=jax.P("x")))
+        got = jax.jit(gradient)(place.table(table), jax.device_put(batches, jax.P(None, "x")))
+        got = got.todense()
+    assert_close(got, jax.jit(jax.grad(total))(table, batches))

@@ -193,12 +193,6 @@ USED_WHOLE = {
         lambda t, i: jax.vmap(lambda j: jax.lax.cond(j[0] > 1, lambda: t[j], lambda: t[j + 1]))(i),
         "on the way",
     ),
-    "shard_map": (
-        lambda t, i: jax.shard_map(
-            bag, mesh=jax.sharding.Mesh(jax.devices()[:1], "d"), in_specs=jax.P(), out_specs=jax.P()
-        )(t, i),
-        "`shard_map`",
-    ),
     "overwritten": (lambda t, i: t.at[i[0, 0]].set(1.0)[i], "on the way"),
 }
 
