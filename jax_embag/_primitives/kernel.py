@@ -1,4 +1,4 @@
-"""What all the primitives share: binding, result types, lowering, sharding and batching."""
+"""What all the primitives share: binding, result types, lowering and sharding."""
 
 import dataclasses
 import functools
@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
@@ -16,7 +15,7 @@ from jax_embag._backends import selection
 from jax_embag._backends.matrix import BagMatrix
 from jax_embag._primitives import folding, shards
 from jax_embag._primitives.roles import Role
-from jax_embag._primitives.rules import batch_size, lower_by_platform, run_eagerly, to_front
+from jax_embag._primitives.rules import lower_by_platform, run_eagerly
 
 Operands = Sequence[Any]
 
@@ -49,7 +48,7 @@ class Kernel:
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(run_eagerly, primitive))
         primitive.def_abstract_eval(self._result_avals)
-        batching.primitive_batchers[primitive] = self._batch
+        batching.primitive_batchers[primitive] = functools.partial(folding.batch, self)
         lower_by_platform(primitive, self._implement)
 
     def __call__(self, matrix: BagMatrix, *operands: jax.Array | None, **params: Any) -> Any:
@@ -152,53 +151,3 @@ class Kernel:
         )
         pairs = zip(results, self.results, strict=True)
         return [_mesh.placed(x, mesh, outer.spec(role)) for x, role in pairs]
-
-    def _batch(self, leaves: Operands, axes: Operands, *, tree: Any, **params: Any) -> Any:
-        size = batch_size(leaves, axes)
-        matrix, *operands = tree.unflatten(leaves)
-        matrix_axes, *operand_axes = tree.unflatten(axes)
-        batched = jax.tree.map(functools.partial(to_front, size=size), matrix, matrix_axes)
-
-        stack_tables = self.mixes_bags or Role.TABLE in self.results
-        self._refuse_stacks_of_split_rows(matrix, operands, operand_axes)
-        outer: _mesh.Axes = ()
-        if batched.offsets is not None:  # Ragged bags are gathered, and their results split again.
-            outer = max(_mesh.spec_of(x)[0] for x in jax.tree.leaves(batched))
-            batched = _mesh.whole(batched)
-        folded = []
-        for role, x, axis in zip(self.operands, operands, operand_axes, strict=True):
-            if x is None or (role is Role.TABLE and axis is None):
-                folded.append(x)
-            else:
-                folded.append(folding.merge(to_front(x, axis, size)))
-                stack_tables |= role is Role.TABLE
-        outputs = self.bind(folding.fold(batched, stack_tables=stack_tables), folded, params)
-
-        element = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batched)
-        lengths = {Role.TABLE: element.num_rows, Role.PER_ID: element.ids.shape[0]}
-        results = []
-        for role, output in zip(self.results, outputs, strict=True):
-            result = output.reshape(size, lengths.get(role, element.num_bags), *output.shape[1:])
-            if role is Role.POOLED and batched.offsets is not None:
-                valid = jax.vmap(BagMatrix.offsets_are_valid)(batched)
-                result = jnp.where(valid[:, None, None], result, jnp.nan)
-            if outer:
-                spec = (outer, *_mesh.spec_of(result)[1:])
-                result = _mesh.placed(result, _mesh.explicit_mesh([result]), spec)
-            results.append(result)
-        return results, [0] * len(results)
-
-    def _refuse_stacks_of_split_rows(
-        self, matrix: BagMatrix, operands: Operands, axes: Operands
-    ) -> None:
-        """`vmap` lays tables end to end, which would move every shard."""
-        rows = matrix.table_spec[0] if Role.TABLE in self.results else ()
-        for role, x, axis in zip(self.operands, operands, axes, strict=True):
-            if role is Role.TABLE and axis is not None:
-                rows = _mesh.spec_of(x)[axis == 0]
-        if rows:
-            raise ValueError(
-                "vmap asks for a table, or a dense gradient, for each of its elements, but their "
-                f"rows are split over {rows}. Split the table by columns, with P(None, axis), or "
-                "split a stack of tables along the mapped axis."
-            )
