@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_embag import _mesh
 from jax_embag._backends.split import Split
 from jax_embag._types import Arrays, DType
 
@@ -89,12 +90,19 @@ class Runs(Factors):
 
     def on_shards(self, function: Callable[..., Any], args: Any, ndims: Sequence[int]) -> Arrays:
         """`Split.each`, for a function that takes one shard's runs first."""
-        assert self.split is not None
+        split = self.split
+        assert split is not None
 
         def of_shard(runs: Runs, *own: Any) -> Any:
             return function(runs.replace(count=runs.count[0]), *own)
 
-        return self.split.each(of_shard, (self.replace(split=None), *args), ndims)
+        def placed(x: jax.Array) -> Any:
+            """The caller may have moved the leaves since they were made."""
+            rows = split.rows if x.ndim == 1 or self.offsets is None else ()
+            spec = (rows, split.columns)[: x.ndim]
+            return _mesh.placed(x, split.mesh, spec) if any(spec) else _mesh.whole(x)
+
+        return split.each(of_shard, (jax.tree.map(placed, self.replace(split=None)), *args), ndims)
 
     def holding(self, values: jax.Array) -> "Runs":
         """The same rows, with these `[R, D]` values."""

@@ -89,7 +89,6 @@ def id_bags(offsets: jax.Array, num_ids: int) -> jax.Array:
 def sort(entries: Entries, num_rows: int) -> Runs:
     """Groups the entries by row, keeping their order. Each shard keeps those of its own rows."""
     carried, split = (entries.sources, entries.weights, entries.tags), entries.split
-    values, gate = entries.values, entries.gate
     if split is None:
         sorted_ = _sort_rows(entries.keys, carried, num_rows)
     else:
@@ -102,7 +101,6 @@ def sort(entries: Entries, num_rows: int) -> Runs:
 
         ndims = [1] * (3 + len(jax.tree.leaves(carried)))
         sorted_ = split.each(sort_own, (entries.keys, carried), ndims)
-        values, gate = (_mesh.placed(x, split.mesh, ((), split.columns)) for x in (values, gate))
     count, rows, offsets, *rest = sorted_
     sources, weights, tags = _compat.flatten(carried)[1].unflatten(rest)
     return Runs(
@@ -112,8 +110,8 @@ def sort(entries: Entries, num_rows: int) -> Runs:
         sources=sources,
         weights=weights,
         tags=tags,
-        values=values,
-        gate=gate,
+        values=entries.values,
+        gate=entries.gate,
         scales=entries.scales,
         split=split,
     )
@@ -147,8 +145,8 @@ def row_sums(runs: Runs) -> jax.Array:
 def add_runs(runs: Runs, table: jax.Array, decay: Any = None, seed: Any = None) -> jax.Array:
     """Adds to each touched row its scaled sum and `decay` times itself, rounding once.
 
-    With a uint32 `seed`, 16-bit rows round stochastically. Here and below, the tables must lie as
-    the runs' split says.
+    With a uint32 `seed`, 16-bit rows round stochastically. The table must lie as the runs' split
+    says.
     """
     if (split := runs.split) is None:
         return _add_runs(runs, table, decay, seed)[0]
@@ -171,8 +169,9 @@ def take_steps(
     if runs.split is None:
         *new_states, steps = take(runs, states, constants)
     else:
-        ndims = [*(state.ndim for state in states), 2]
-        *new_states, steps = runs.on_shards(take, (states, constants), ndims)
+        placed, ndims = [*map(runs.split.placed, states)], [*(state.ndim for state in states), 2]
+        *new_states, steps = runs.on_shards(take, (placed, constants), ndims)
+        new_states = [*map(_mesh.like, new_states, states)]
     return runs.holding(steps), new_states
 
 
@@ -180,4 +179,4 @@ def accumulate(runs: Runs, amounts: jax.Array, totals: jax.Array) -> Arrays:
     """Adds `amounts [R]` to the touched `totals [V]`. Gives all the totals, and the touched."""
     if runs.split is None:
         return _accumulate(runs.count, runs.rows, amounts, totals)
-    return runs.on_shards(accumulate, (amounts, totals), [1, 1])
+    return runs.on_shards(accumulate, [*map(runs.split.placed, (amounts, totals))], [1, 1])

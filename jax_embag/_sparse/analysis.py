@@ -32,6 +32,7 @@ class Makeup:
         sites: the results, as (equation, result) numbers, that bring entries.
         inputs: the program's inputs.
         looked_up: whether a site is a lookup by ids.
+        exchanges: whether a site is a sum over devices.
         obstacles: the equations that bring anything else, or None for a constant.
     """
 
@@ -40,6 +41,7 @@ class Makeup:
     )
     inputs: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     looked_up: bool = False
+    exchanges: bool = False
     obstacles: list[JaxprEqn | None] = dataclasses.field(default_factory=list)
 
     @property
@@ -113,8 +115,10 @@ class Program:
             return []
         if any(part.sites for part in inner):
             makeup.sites[place] += times
+        makeup.exchanges |= name in SUMS_OVER_DEVICES
         for part in inner:
             makeup.looked_up |= part.looked_up
+            makeup.exchanges |= part.exchanges
             makeup.obstacles += [obstacle or eqn for obstacle in part.obstacles]
         operands = eqn.invars[1:] if name == "cond" else eqn.invars
         return [operands[i] for i in inner[0].inputs.elements()]
@@ -128,6 +132,10 @@ class Program:
         if name not in ("cond", "scan", *_compat.CALLS) or eqn.params.get("branches_platforms"):
             return None
         inner = [program.result(k) for program in self.inner(place[0])]
+        # Devices that took different branches would wait for each other in different exchanges.
+        differs = name == "cond" and eqn.invars[0].aval.manual_axis_type.varying
+        if differs and any(part.exchanges for part in inner):
+            return None
         if name == "scan":  # Only a carry that is added to, and otherwise left alone, is a sum.
             num_consts, num_carry = _compat.scan_layout(eqn)
             return inner if k < num_carry and inner[0].inputs == {num_consts + k: 1} else None
@@ -141,8 +149,8 @@ class Program:
             plain = not any(tuple(eqn.params["out_specs"][k])[1:])
         else:
             part = self.operand(*place)
-            named = not any(isinstance(axis, int) for axis in eqn.params["axes"])
-            plain = named and not eqn.params.get("axis_index_groups")
+            of_mesh = set(eqn.params["axes"]) <= set(eqn.invars[k].aval.sharding.mesh.manual_axes)
+            plain = of_mesh and not eqn.params.get("axis_index_groups")
         return [part] if plain and not part.inputs else None
 
 

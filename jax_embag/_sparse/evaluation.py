@@ -65,7 +65,10 @@ def evaluate(program: Program, wanted: Sequence[int], *inputs: Any) -> tuple[Arr
     def on_mesh_of(k: int) -> Any:
         """Indexing with `out_sharding` runs on a twin of the mesh, whose axes are automatic."""
         mesh = _mesh.explicit_mesh([jaxpr.outvars[k].aval])
-        return jax.tree.map(lambda x: _mesh.placed(x, mesh), parts_of(program.result(k)))
+        return jax.tree.map(
+            lambda x: x if jax.typeof(x).sharding.mesh.empty else _mesh.placed(x, mesh),
+            parts_of(program.result(k)),
+        )
 
     return read(jaxpr.outvars), {k: on_mesh_of(k) for k in wanted}
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_embag import _compat, _values
+from jax_embag import _compat, _mesh, _values
 from jax_embag._arrays import as_floats, as_integers, describe, is_traced
 from jax_embag._backends.factors import Entries, Runs
 from jax_embag._backends.split import Split
@@ -109,7 +109,7 @@ class SparseRows:
     def todense(self) -> jax.Array:
         """The array that this stands for."""
         if self._stack:
-            return jax.vmap(SparseRows.todense)(self)
+            return jax.vmap(SparseRows.todense)(_mesh.whole(self))
         runs, zeros = runs_of(self), jnp.zeros(self._shape, self._dtype)
         return kernels.add_runs(runs, runs.split.placed(zeros) if runs.split else zeros)
 
@@ -120,7 +120,7 @@ class SparseRows:
         and the values with zeros.
         """
         if self._stack:
-            return jax.vmap(SparseRows.rows)(self)
+            return jax.vmap(SparseRows.rows)(_mesh.whole(self))
         runs = _runs_split(self, None)
         values = kernels.row_sums(runs).reshape(runs.rows.size, *self._shape[1:])
         return touched.ids(runs, self._shape[0]), values.astype(self._dtype)
@@ -132,10 +132,11 @@ class SparseRows:
                 f"{self} can be summed only over a first axis that scan or vmap added, but axis "
                 f"is {axis}. For other sums, use rows() or todense()."
             )
+        stack = _mesh.whole(self)
         if len(self._stack) > 1:
-            return jax.vmap(functools.partial(SparseRows.sum, axis=0), in_axes=1)(self)
+            return jax.vmap(functools.partial(SparseRows.sum, axis=0), in_axes=1)(stack)
         seed = None if self._seed is None else self._seed.sum(dtype=np.uint32)
-        form = entries.unstack(jax.vmap(_entries_of)(self))
+        form = entries.unstack(jax.vmap(_entries_of)(stack))
         return make(form, self._shape, self._dtype, seed)
 
     def __add__(self, other: Any) -> Any:

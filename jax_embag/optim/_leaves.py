@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jax_embag import _compat
+from jax_embag import _compat, _mesh
 from jax_embag._backends.rules import RULES
 from jax_embag._options import hyperparameter
 from jax_embag._primitives import runs as kernels
@@ -56,7 +56,7 @@ def take_step(rule: str, gradient: Any, states: Arrays, constants: jax.Array) ->
     if not is_sparse(gradient):
         step, new = RULES[rule](gradient.astype(constants.dtype), states, constants)
         return step, *new
-    runs = sparse_rows.runs_for(gradient, states[0]).astype(constants.dtype)
+    runs = sparse_rows.runs_for(gradient, max(states, key=_mesh.spec_of)).astype(constants.dtype)
     steps, new = kernels.take_steps(rule, runs, states, constants)
     return sparse_rows.with_runs(gradient, steps), *new
 

@@ -1,5 +1,6 @@
 """Inside `shard_map` the kernels run on each device's part, and gradients stay sparse."""
 
+import functools
 import re
 
 import jax
@@ -101,3 +102,31 @@ def test_ragged_bags_for_each_device(table, rng, mode):
     want = one_step(table, je.pack_bags(lists), lambda *args: jnp.sin(pooled(*args)).sum())
     step = make_step(lambda *args: jnp.sin(each(*args)).sum(), TX)
     checked_step(step, Placement("batch", "explicit"), table, joined, want)
+
+
+def test_devices_that_take_different_branches(table, ids):
+    def own(table, ids, cast):
+        table = jax.lax.pcast(table, "x", to="varying") if cast else table
+        branches = lambda: loss(table, ids), lambda: 2 * loss(table, ids[:, :2])
+        return jax.lax.psum(jax.lax.cond(jax.lax.axis_index("x") < 2, *branches), "x")
+
+    def gradient(cast):
+        body = functools.partial(own, cast=cast)
+        return je.sparse_grad(jax.shard_map(body, in_specs=(P(), P("x")), out_specs=P()))
+
+    place = Placement("batch", "explicit")
+    with jax.set_mesh(place.mesh):
+        got = jax.jit(lambda t, i: t + gradient(True)(t, i))(table, place.batch(ids))
+        with pytest.warns(je.DenseGradientWarning, match="`cond`"):  # JAX's own sums may hang.
+            jax.eval_shape(gradient(False), table, place.batch(ids))
+    want = jax.grad(lambda t: loss(t, ids[:4]) + 2 * loss(t, ids[4:, :2]))(table)
+    assert_close(got, table + want)
+
+
+def test_a_psum_over_vmaps_axis_is_no_exchange(table, ids):
+    def gradients(grad):
+        each = jax.vmap(grad(lambda t, i: loss(jax.lax.psum(t, "b"), i)), axis_name="b")
+        return each(np.stack([table, table / 2]), ids.reshape(2, 4, 5))
+
+    with pytest.warns(je.DenseGradientWarning):
+        assert_close(gradients(je.sparse_grad), gradients(jax.grad))

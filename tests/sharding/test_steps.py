@@ -161,3 +161,30 @@ def test_indexing_in_a_scan_stays_sparse():
         got = jax.jit(gradient)(place.table(table), jax.device_put(batches, jax.P(None, "x")))
         got = got.todense()
     assert_close(got, jax.jit(jax.grad(total))(table, batches))
+
+
+@pytest.mark.parametrize("name", ["clipped rowwise", "adam with decay"])
+def test_an_update_and_a_state_may_be_moved(name):
+    place, (table, (ids, _)) = Placement("rows and columns", "explicit"), operands()
+    tx = OPTIMIZERS[name]
+    update = jax.jit(lambda t, state: tx.update(je.sparse_grad(loss)(t, ids), state, t)[0])
+    read = jax.jit(lambda t, update: (t + update, optim.global_norm(update)))
+    want = read(table, update(table, tx.init(table)))
+    with jax.set_mesh(place.mesh):
+        placed = place.table(table)
+        (*others, last), layout = jax.tree.flatten(tx.init(placed))
+        state = layout.unflatten([*others, jax.device_put(last, jax.P())])
+        got = read(placed, jax.device_put(update(placed, state), jax.P()))
+    assert_trees_close(got, want)
+
+
+def test_per_example_gradients_of_a_sharded_batch():
+    place, (table, (ids, _)) = Placement("batch and rows on two axes", "explicit"), operands()
+
+    @jax.jit
+    def total(table, ids):
+        return table + jax.vmap(lambda i: je.sparse_grad(loss)(table, i[None]))(ids).sum(0)
+
+    with jax.set_mesh(place.mesh):
+        got = total(place.table(table), place.batch(ids))
+    assert_close(got, total(table, ids))
