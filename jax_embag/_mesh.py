@@ -1,5 +1,6 @@
 """How arrays lie on a mesh's explicit axes. Without such axes, nothing here has any effect."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,6 +34,11 @@ def spec_of(x: Any) -> Spec:
 
 def without(axes: Axes, *taken: Axes) -> Axes:
     return tuple(axis for axis in axes if not any(axis in other for other in taken))
+
+
+def count(mesh: Any, axes: Axes) -> int:
+    """How many shards these axes make."""
+    return math.prod(mesh.shape[axis] for axis in axes)
 
 
 def _partition(spec: Spec) -> PartitionSpec:

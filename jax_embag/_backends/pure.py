@@ -13,7 +13,7 @@ from jax_embag._backends.matrix import BagMatrix
 from jax_embag._norms import row_norms
 from jax_embag._types import DType
 
-_NO_RANK = np.iinfo(np.int32).max
+NO_RANK = np.iinfo(np.int32).max
 
 
 def take(x: jax.Array, indices: jax.Array) -> jax.Array:
@@ -124,9 +124,9 @@ def argmax_pool(matrix: BagMatrix, table: jax.Array, *, dtype: DType) -> Sequenc
     best = _max_bags(matrix, jnp.where(counting & ~is_nan, rows, -jnp.inf), -jnp.inf)
     best = jnp.where(has_nan, jnp.nan, best)
     wins = is_nan | (counting & (rows == _spread(matrix, best)))
-    ranks = jnp.where(wins, _rank_in_bag(matrix)[..., None], _NO_RANK)
-    winners = -_max_bags(matrix, -ranks, -_NO_RANK)
-    empty = winners == _NO_RANK
+    ranks = jnp.where(wins, _rank_in_bag(matrix)[..., None], NO_RANK)
+    winners = -_max_bags(matrix, -ranks, -NO_RANK)
+    empty = winners == NO_RANK
     return poisoned(matrix, jnp.where(empty, 0, best)).astype(dtype), jnp.where(empty, -1, winners)
 
 

@@ -1,7 +1,6 @@
 """How a table, and so its row-sparse gradient, is split over a mesh's explicit axes."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,7 +33,7 @@ class Split:
     @property
     def count(self) -> int:
         """How many shards the rows make."""
-        return math.prod(self.mesh.shape[axis] for axis in self.rows)
+        return _mesh.count(self.mesh, self.rows)
 
     def spec(self, ndim: int) -> Spec:
         """That of the table, of its state, and of any array with a row for each run."""

@@ -5,7 +5,6 @@ gradients see one primitive on whole arrays, and so need no rules for collective
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +21,6 @@ from jax_embag._primitives.roles import Role
 from jax_embag._types import DType
 
 _PADDING = -1
-_NO_RANK = np.iinfo(np.int32).max
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +59,7 @@ class Layout:
 
     def own_part(self, matrix: BagMatrix) -> BagMatrix:
         """The matrix for this device's rows. Other ids are padding, and no bag is poisoned."""
-        height = matrix.num_rows // math.prod(self.mesh.shape[axis] for axis in self.rows)
+        height = matrix.num_rows // _mesh.count(self.mesh, self.rows)
         ids = matrix.ids - _mesh.first_of_shard(self.rows, height, matrix.ids.dtype)
         ids = jnp.where(matrix.counting() & (ids >= 0) & (ids < height), ids, _PADDING)
         return matrix.replace(ids=ids, num_rows=height, padding=_PADDING, poison=False)
@@ -136,7 +134,7 @@ def first_maximum(
     best = jax.lax.pmax(jnp.where(offers & ~is_nan, own, -jnp.inf), layout.rows)
     has_nan = jax.lax.pmax(is_nan.astype(np.int32), layout.rows) > 0
     wins = jnp.where(has_nan, is_nan, offers & (own == best))
-    winners = jax.lax.pmin(jnp.where(wins, ranks, _NO_RANK), layout.rows)
-    empty = winners == _NO_RANK
+    winners = jax.lax.pmin(jnp.where(wins, ranks, pure.NO_RANK), layout.rows)
+    empty = winners == pure.NO_RANK
     best = jnp.where(has_nan, jnp.nan, jnp.where(empty, 0, best))
     return pure.poisoned(matrix, best).astype(dtype), jnp.where(empty, -1, winners)

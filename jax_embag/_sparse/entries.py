@@ -22,6 +22,12 @@ def _keys(ids: jax.Array, counting: jax.Array) -> jax.Array:
     return jnp.where(counting, ids.astype(np.uint32) + 1, 0).ravel()
 
 
+def of_whole_table(entries: Entries, axes: _mesh.Axes, height: int) -> Entries:
+    """Renumbers the rows of this device's shard, one of those of `height` rows along `axes`."""
+    first = _mesh.first_of_shard(axes, height, np.uint32)
+    return entries.replace(keys=jnp.where(entries.keys == 0, 0, entries.keys + first))
+
+
 def of_rows(ids: jax.Array, counting: jax.Array, rows: jax.Array, shape: Sequence[int]) -> Entries:
     """A row for each id, of a table of this shape."""
     ids, counting, rows = _mesh.whole((ids, counting, rows))
@@ -62,8 +68,7 @@ def of_maxima(matrix: BagMatrix, cotangent: jax.Array, winners: jax.Array) -> En
 
 def _of_split_runs(runs: Runs, split: Split, num_rows: int) -> Entries:
     def of_shard(own: Runs) -> Any:
-        part = of_runs(own, num_rows)
-        first = _mesh.first_of_shard(split.rows, num_rows // split.count, np.uint32)
+        part = of_whole_table(of_runs(own, num_rows), split.rows, num_rows // split.count)
         before = (
             0
             if own.offsets is not None
@@ -72,7 +77,7 @@ def _of_split_runs(runs: Runs, split: Split, num_rows: int) -> Entries:
         weights = (
             jnp.ones(part.keys.shape, part.values.dtype) if part.weights is None else part.weights
         )
-        return jnp.where(part.keys == 0, 0, part.keys + first), part.sources + before, weights
+        return part.keys, part.sources + before, weights
 
     keys, sources, weights = runs.on_shards(of_shard, (), [1, 1, 1])
     scales = None if runs.scales is None or runs.scales.ndim else runs.scales

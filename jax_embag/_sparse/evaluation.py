@@ -138,10 +138,7 @@ def _shard_map(eqn: JaxprEqn, inner: list[Program], wanted: list[int], operands:
         results, found = evaluate(inner[0], wanted, *shards)
         for k in wanted:
             if axes := tuple(jax.tree.leaves(tuple(specs[k])[:1])):  # Each has some of the rows.
-                first = _mesh.first_of_shard(axes, results[k].shape[0], jnp.uint32)
-                moved = [
-                    x.replace(keys=jnp.where(x.keys == 0, 0, x.keys + first)) for x in found[k]
-                ]
+                moved = [entries.of_whole_table(x, axes, results[k].shape[0]) for x in found[k]]
                 found[k] = [_of_all_devices(moved, axes)]
         return tuple(results), found
 
