@@ -15,8 +15,9 @@ inline constexpr int64_t kHugePageBytes = 2 << 20;
 // costs, and a huge page takes one where small pages take 512.
 void AdviseHugePages(void* data, int64_t bytes);
 
-// Clears the part of a result that nothing will read. Its whole huge pages are handed back to the
-// system instead of being written, so that they cost neither time nor memory.
+// Clears the unused rows of a result. Its whole huge pages are handed back to the system instead of
+// being written. They then read as zeros, provided that the memory is private and anonymous, as
+// that of XLA's allocator is.
 void ClearUnused(void* data, int64_t bytes);
 
 // Lives while scattered rows of a table are read or written. On small pages each such row costs a
