@@ -5,13 +5,20 @@ CXX_SOURCES := $(shell find ffi -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -
 CXX_TESTS := $(shell find tests -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test test-emulated test-gpu-compiler test-gpu bench bench-gpu gpu lint format clean
+.PHONY: demo test test-sanitized test-portable
+.PHONY: test-emulated test-gpu-compiler test-gpu bench bench-gpu gpu lint format clean
 
 demo: $(VENV)/built $(VENV)/with-examples
 	$(BIN)/python examples/movielens.py
 
 test: $(VENV)/built $(VENV)/with-test
 	$(PYTEST) $(ARGS)
+
+# The CPU kernels without Python, built in each way that tests/native/Makefile lists.
+test-sanitized: WAYS := address thread
+test-portable: WAYS := clang neon no-avx2
+test-sanitized test-portable: $(VENV)/with-test
+	@$(MAKE) --silent --file tests/native/Makefile CMAKE=$(BIN)/cmake OUT=$(VENV)/native $(WAYS)
 
 # The CUDA kernels on the host, under AddressSanitizer and UBSan. It needs Linux and GCC.
 test-emulated: $(VENV)/built $(VENV)/with-test

@@ -8,6 +8,9 @@ target_link_libraries(embag_cpu PUBLIC embag_options Threads::Threads)
 
 # Compiles the kernels once more, in a namespace of their own, with the given flags.
 function(embag_add_isa isa)
+  if(NOT isa IN_LIST EMBAG_ISAS AND NOT isa STREQUAL generic)
+    return()
+  endif()
   add_library(embag_${isa} OBJECT
     kernels/copy.cc kernels/max.cc kernels/per_id.cc kernels/runs.cc kernels/scatter.cc
     kernels/store.cc kernels/sum.cc kernels/wide.cc)
@@ -34,6 +37,9 @@ elseif(EMBAG_AARCH64)
   embag_add_isa(neon)
 endif()
 
+if(EMBAG_KERNEL_TESTS)
+  return()
+endif()
 nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS bag_handlers.cc run_handlers.cc module.cc)
 target_link_libraries(_cpu PRIVATE embag_cpu embag_operands)
 install(TARGETS _cpu LIBRARY DESTINATION jax_embag)

@@ -1,0 +1,94 @@
+// Checks the CPU's operations without Python or XLA, so under a sanitizer or an emulator too.
+//
+//   check_kernels SMALL_CASES LARGE_CASES [the instruction sets that must be found]
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <future>
+#include <new>
+#include <stdexcept>
+
+#include "ffi/cpu/isa.h"
+#include "tests/native/case.h"
+#include "tests/native/pool.h"
+
+namespace embag::check {
+namespace {
+
+uint64_t RunCase(const Check& check, int seed, bool large, bool exact, Threads& threads) {
+  Case c(2 * seed + large, large, exact, threads);
+  try {
+    check.run(c);
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(ActiveIsa() + ", " + check.name + (large ? ", large" : ", small") +
+                             " case " + std::to_string(seed) + ": " + error.what());
+  }
+  return c.digest();
+}
+
+// Three callers share a pool, and two of them occupy all of its threads.
+void CompareThreads(const Check& check, int seed) {
+  Pool alone(1, 0), shared(7, 2);
+  std::vector<std::future<uint64_t>> digests;
+  const auto run = [&] { return RunCase(check, seed, true, false, shared); };
+  for (int i = 0; i < 2; ++i) {
+    const auto task = std::make_shared<std::packaged_task<uint64_t()>>(run);
+    digests.push_back(task->get_future());
+    shared.Schedule([task] { (*task)(); });
+  }
+  digests.push_back(std::async(std::launch::async, run));
+  const uint64_t want = RunCase(check, seed, true, false, alone);
+  for (auto& digest : digests) {
+    if (digest.get() == want) continue;
+    throw std::runtime_error(std::string(check.name) + " depends on the threads, in case " +
+                             std::to_string(seed));
+  }
+}
+
+void CheckFailingTask() {
+  Pool pool(4, 3);
+  std::atomic<int> done{0};
+  try {
+    ParallelFor(pool, 1 << 30, 100, [&](int64_t task) {
+      if (task % 10 == 3) throw std::bad_alloc();
+      ++done;
+    });
+  } catch (const std::bad_alloc&) {
+    if (done == 90) return;
+  }
+  throw std::runtime_error("a task's exception must reach the caller, once the others are done");
+}
+
+void CheckAll(int small_cases, int large_cases) {
+  std::vector<Check> checks = LookupChecks();
+  for (const Check& check : RunChecks()) checks.push_back(check);
+  Pool busy(4, 0), pool(3, 3);
+  for (const std::string& isa : AvailableIsas()) {
+    SelectIsa(isa);
+    for (const Check& check : checks) {
+      for (int seed = 0; seed < small_cases; ++seed) RunCase(check, seed, false, true, busy);
+      for (int seed = 0; seed < large_cases; ++seed) {
+        RunCase(check, seed, true, true, check.races ? busy : pool);
+        if (seed % 4 == 0 && !check.races) CompareThreads(check, seed);
+      }
+    }
+    std::printf("%s: %zu cases ok\n", isa.c_str(), checks.size() * (small_cases + large_cases));
+  }
+  CheckFailingTask();
+}
+
+}  // namespace
+}  // namespace embag::check
+
+int main(int count, char** arguments) try {
+  if (count < 3) throw std::runtime_error("give the numbers of small and of large cases");
+  const std::vector<std::string> expected(arguments + 3, arguments + count);
+  if (!expected.empty() && expected != embag::AvailableIsas()) {
+    throw std::runtime_error("other instruction sets were found, up to " + embag::ActiveIsa());
+  }
+  embag::check::CheckAll(std::stoi(arguments[1]), std::stoi(arguments[2]));
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "FAILED: %s\n", error.what());
+  return 1;
+}

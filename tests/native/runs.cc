@@ -1,0 +1,227 @@
+// The operations on row-sparse gradients, against plain loops.
+#include <cmath>
+#include <map>
+
+#include "ffi/cpu/ops/ops.h"
+#include "tests/native/case.h"
+
+namespace embag::check {
+namespace {
+
+using Integers = std::vector<int32_t>;
+
+Integers Draw(Case& c, int64_t count, int64_t limit) {
+  Integers drawn(count);
+  for (int32_t& value : drawn) value = c.OneIn(40) ? c.Garbage(limit, false) : c.Below(limit);
+  return drawn;
+}
+
+// Entries, some with rows or sources that do not exist, as SortEntries groups them.
+struct Gradient {
+  explicit Gradient(Case& c) : type(c.SumType()), width(c.sizes.width) {
+    const int64_t size = c.sizes.ids, capacity = std::min(size, c.sizes.rows);
+    values = c.Values(type, c.Below(size / 4 + 3), width, true);
+    const std::vector<int64_t> ids = c.Ids(size, c.sizes.rows, false);
+    std::vector<uint32_t> keys;
+    for (int64_t i = 0; i < size; ++i) {
+      keys.push_back(ids[i] + 1);
+      if (0 <= ids[i] && ids[i] < c.sizes.rows) entries_of_row[ids[i]].push_back(i);
+    }
+    sources = Draw(c, size, values.matrix.rows);
+    if (c.OneIn(4) && size > 0) tags = Draw(c, size, 3), gate = Draw(c, values.size(), 3);
+    weights = c.Weights(type, size);
+
+    count = Memory(4), rows = Memory(4 * capacity), offsets = Memory(4 * capacity + 4);
+    sorted_sources = Memory(4 * size), sorted_tags = Memory(4 * tags.size());
+    sorted_weights = Memory(weights.memory.bytes()), stored_gate = Memory(gate);
+    runs.capacity = capacity;
+    runs.count = count.As<int32_t>();
+    runs.rows = rows.As<uint32_t>();
+    runs.offsets = offsets.As<int32_t>();
+    runs.entries = {size, sorted_sources.As<int32_t>(), sorted_weights.As(),
+                    sorted_tags.As<int32_t>()};
+    const Memory stored_keys(keys), stored_sources(sources), stored_tags(tags);
+    const Entries given{size, stored_sources.As<int32_t>(), weights.matrix.data,
+                        stored_tags.As<int32_t>()};
+    SortEntries({stored_keys.As<uint32_t>(), given, type, c.sizes.rows, runs},
+                Memory((size + 1) * kSortScratchBytesPerId).As(), c.threads);
+
+    runs.values = values.matrix;
+    runs.gate = stored_gate.As<int32_t>();
+    runs.scale_stride = c.OneIn(2);
+    scales = c.Values(type, runs.scale_stride ? capacity : 1, 1, true);
+    runs.scales = scales.matrix.data;
+  }
+
+  // Calls f(run, row, the unscaled sum, the scale).
+  template <typename F>
+  void ForRuns(F f) const {
+    int64_t run = 0;
+    for (const auto& [row, entries] : entries_of_row) {
+      Numbers sum(width);
+      for (const int64_t entry : entries) {
+        const int64_t source = sources[entry];
+        for (int64_t k = 0; 0 <= source && source < values.matrix.rows && k < width; ++k) {
+          if (!tags.empty() && gate[source * width + k] != tags[entry]) continue;
+          sum[k] += weights.OrOne(entry) * values.At(source, k);
+        }
+      }
+      f(run, row, sum, scales.At(run * runs.scale_stride));
+      ++run;
+    }
+  }
+
+  RunJob Job(Action action, const Floats& out = {}) const {
+    RunJob job;
+    job.action = action;
+    job.runs = runs;
+    job.out = out.matrix;
+    return job;
+  }
+
+  const Float type;
+  const int64_t width;
+  Floats values, weights, scales;
+  Integers sources, tags, gate;
+  std::map<int64_t, std::vector<int64_t>> entries_of_row;
+  Memory count, rows, offsets, sorted_sources, sorted_weights, sorted_tags, stored_gate;
+  Runs runs;
+};
+
+Floats Filled(Float type, int64_t rows, int64_t width, double value) {
+  Floats floats(type, rows, width);
+  floats.Set(Numbers(floats.size(), value));
+  return floats;
+}
+
+void SortSumsAndNorms(Case& c) {
+  const Gradient g(c);
+  const int64_t capacity = g.runs.capacity;
+  const Floats sums(g.type, capacity, g.width), norms(g.type, capacity, 1);
+  ConsumeRuns(g.Job(Action::kSums, sums), c.threads);
+  ConsumeRuns(g.Job(Action::kNorms, norms), c.threads);
+
+  Integers rows(capacity, c.sizes.rows);
+  Numbers want_sums(sums.size()), want_norms(capacity);
+  g.ForRuns([&](int64_t run, int64_t row, const Numbers& sum, double scale) {
+    rows[run] = row;
+    want_norms[run] = NormOf(sum.data(), g.width, 2);
+    for (int64_t k = 0; k < g.width; ++k) want_sums[run * g.width + k] = scale * sum[k];
+  });
+  c.Expect("count", g.count, {static_cast<int32_t>(g.entries_of_row.size())});
+  c.Expect("rows", g.rows, rows);
+  c.Expect("sums", sums, want_sums);
+  c.Expect("norms", norms, want_norms, g.type == Float::kF64 ? 1e-14 : 0x1p-19);
+}
+
+void Add(Case& c) {
+  const Gradient g(c);
+  const Float narrow = c.Among({Float::kF16, Float::kBF16, Float::kF32});
+  const Floats table = c.Values(g.type == Float::kF64 ? g.type : narrow, c.sizes.rows, g.width);
+  const double rate = c.Among({0.0, -0.5});
+  const Floats decay = Filled(g.type, rate != 0 || c.OneIn(2), 1, rate);
+  const uint32_t seed = c.Below(1LL << 32);
+  RunJob job = g.Job(Action::kAdd);
+  job.tables[0] = table.matrix;
+  job.constants = decay.matrix.data;
+  // Near float16's largest number, rounding either way could give an infinity.
+  if (table.matrix.type == Float::kBF16 && c.OneIn(2)) job.seed = &seed;
+  ConsumeRuns(job, c.threads);
+
+  Numbers want = table.given;
+  g.ForRuns([&](int64_t, int64_t row, const Numbers& sum, double scale) {
+    for (int64_t k = 0; k < g.width; ++k) {
+      want[row * g.width + k] += scale * sum[k] + (rate == 0 ? 0 : rate * table.At(row, k));
+    }
+  });
+  c.Expect("table", table, want, job.seed ? 0x1p-7 : 0);
+}
+
+// With these constants, Adagrad's step is g / sqrt(3 + g²), and Adam's 2 m / (sqrt(4 v) + 1).
+void Steps(Case& c) {
+  const Gradient g(c);
+  const bool adam = c.OneIn(2);
+  const Floats first = Filled(g.type, c.sizes.rows, g.width, 2),
+               out(g.type, g.runs.capacity, g.width);
+  const Floats second = Filled(g.type, adam ? c.sizes.rows : 0, g.width, 4);
+  Floats constants(g.type, adam ? 7 : 1, 1);
+  constants.Set(adam ? Numbers{0.5, 0.5, 2, 0.75, 0.25, 4, 1} : Numbers{1});
+  RunJob job = g.Job(adam ? Action::kAdam : Action::kAdagrad, out);
+  job.tables[0] = first.matrix;
+  if (adam) job.tables[1] = second.matrix;
+  job.constants = constants.matrix.data;
+  ConsumeRuns(job, c.threads);
+
+  Numbers m = first.given, v = second.given, steps(out.size());
+  g.ForRuns([&](int64_t run, int64_t row, const Numbers& sum, double scale) {
+    for (int64_t k = 0, at = row * g.width; k < g.width; ++k, ++at) {
+      const double x = scale * sum[k];
+      m[at] = adam ? 1 + x / 2 : 2 + x * x;
+      if (adam) v[at] = 3 + x * x / 4;
+      steps[run * g.width + k] =
+          adam ? 2 * m[at] / (std::sqrt(4 * v[at]) + 1) : x / std::sqrt(m[at] + 1);
+    }
+  });
+  const double error = g.type == Float::kF64 ? 0x1p-50 : 0x1p-21;
+  c.Expect("first state", first, m, error);
+  c.Expect("second state", second, v, error);
+  c.Expect("steps", out, steps, error);
+}
+
+void Totals(Case& c) {
+  const Gradient g(c);
+  const Floats totals = c.Values(g.type, c.sizes.rows, 1), out(g.type, g.runs.capacity, 1);
+  const Floats amounts = c.Values(g.type, g.runs.capacity, 1);
+  Accumulate({g.runs, totals.matrix, amounts.matrix.data, out.matrix.data}, c.threads);
+
+  Numbers want = totals.given, reported(out.size());
+  g.ForRuns([&](int64_t run, int64_t row, const Numbers&, double) {
+    reported[run] = want[row] += amounts.At(run);
+  });
+  c.Expect("totals", totals, want);
+  c.Expect("new totals", out, reported);
+}
+
+// No result is defined, but a row that no run names must stay as it was.
+void Corrupt(Case& c) {
+  const Gradient g(c);
+  for (const Memory* memory : {&g.count, &g.rows, &g.offsets, &g.sorted_sources}) {
+    const int64_t size = memory->bytes() / 4;
+    for (int64_t left = size ? c.Below(4) : 0; left > 0; --left) {
+      memory->As<int32_t>()[c.Below(size)] = c.OneIn(2) ? c.Below(size) : c.Garbage(size, false);
+    }
+  }
+  const Floats table = c.Values(g.type, c.sizes.rows, g.width), one = Filled(g.type, 1, 1, 1);
+  const Floats out(g.type, g.runs.capacity, g.width), norms(g.type, g.runs.capacity, 1);
+  const Floats totals(g.type, c.sizes.rows, 1);
+  ConsumeRuns(g.Job(Action::kSums, out), c.threads);
+  ConsumeRuns(g.Job(Action::kNorms, norms), c.threads);
+  Accumulate({g.runs, totals.matrix, norms.matrix.data, Memory(norms.memory.bytes()).As()},
+             c.threads);
+  for (RunJob job : {g.Job(Action::kAdd), g.Job(Action::kAdagrad, out)}) {
+    job.tables[0] = table.matrix;
+    job.constants = one.matrix.data;
+    ConsumeRuns(job, c.threads);
+  }
+
+  Numbers want = table.given;
+  for (int64_t run = 0; run < g.runs.capacity; ++run) {
+    const int64_t row = g.runs.rows[run];
+    for (int64_t k = 0; row < c.sizes.rows && k < g.width; ++k) {
+      want[row * g.width + k] = table.Get(row * g.width + k);
+    }
+  }
+  c.Expect("table", table, want);
+}
+
+}  // namespace
+
+std::vector<Check> RunChecks() {
+  return {{"sort, sums and norms", SortSumsAndNorms},
+          {"add", Add},
+          {"steps", Steps},
+          {"totals", Totals},
+          {"corrupt runs", Corrupt, true}};
+}
+
+}  // namespace embag::check
