@@ -20,12 +20,6 @@ inline void Require(bool holds, const char* operand, const char* demand) {
   if (!holds) throw std::invalid_argument(std::string(operand) + " must " + demand);
 }
 
-inline void RequireCounts(const Buffers& operands, size_t num_operands, const Buffers& results,
-                          size_t num_results) {
-  Require(operands.size() == num_operands && results.size() == num_results, "the call",
-          "have as many operands and results as its kernel");
-}
-
 inline int64_t Size(Buffer buffer) { return static_cast<int64_t>(buffer.element_count()); }
 
 inline Float FloatType(Buffer buffer, const char* name) {
@@ -43,18 +37,26 @@ inline Float FloatType(Buffer buffer, const char* name) {
   }
 }
 
-inline Matrix AsMatrix(Buffer buffer, const char* name) {
-  const auto shape = buffer.dimensions();
-  Require(shape.size() == 2, name, "have two axes");
-  return {buffer.untyped_data(), FloatType(buffer, name), shape[0], shape[1]};
-}
-
-// Any array, with its axes after the first as one.
+// Any array, with its axes after the first as one. Without rows, it could claim any width.
 inline Matrix AsRows(Buffer buffer, const char* name) {
   const auto shape = buffer.dimensions();
   Require(shape.size() >= 1, name, "have an axis");
-  const int64_t width = shape[0] == 0 ? 0 : Size(buffer) / shape[0];
+  const int64_t width = shape.size() == 2 ? shape[1] : shape[0] == 0 ? 0 : Size(buffer) / shape[0];
+  Require(width <= kMaxWidth, name, "have at most 2^31 - 1 columns");
+  Require(shape[0] <= kMaxRows, name, "have at most 2^32 - 1 rows");
   return {buffer.untyped_data(), FloatType(buffer, name), shape[0], width};
+}
+
+inline Matrix AsMatrix(Buffer buffer, const char* name) {
+  Require(buffer.dimensions().size() == 2, name, "have two axes");
+  return AsRows(buffer, name);
+}
+
+inline int64_t AsHeight(Buffer buffer) {
+  const auto shape = buffer.dimensions();
+  Require(shape.size() == 2 && shape[1] <= kMaxRows, "the height",
+          "be the shape [0, rows], with at most 2^32 - 1 rows");
+  return shape[1];
 }
 
 inline int32_t* AsInt32(Buffer buffer, const char* name, int64_t size) {
@@ -74,20 +76,6 @@ inline uint32_t* AsUint32(Buffer buffer, const char* name, int64_t size) {
   Require(buffer.element_type() == DataType::U32, name, "be uint32");
   Require(Size(buffer) == size, name, "have the size that the other operands imply");
   return static_cast<uint32_t*>(buffer.untyped_data());
-}
-
-// An operand that is changed in place, given with the result that takes over its memory.
-inline Matrix AsInPlace(Buffer operand, Buffer result, const char* name) {
-  Require(operand.size_bytes() == result.size_bytes() &&
-              (Size(result) == 0 || operand.untyped_data() == result.untyped_data()),
-          name, "alias its result");
-  return AsRows(result, name);
-}
-
-inline void* Scratch(Buffer scratch, int64_t bytes) {
-  Require(static_cast<int64_t>(scratch.size_bytes()) >= bytes, "the scratch buffer",
-          "be large enough for the ids");
-  return scratch.untyped_data();
 }
 
 }  // namespace embag

@@ -25,8 +25,7 @@ Entries AsEntries(const Buffer* buffers, Float type) {
   Entries entries;
   entries.size = Size(buffers[0]);
   Require(entries.size <= kMaxIds, "a gradient", "have at most 2^31 - 2 entries");
-  if (entries.size == 0) return entries;
-  entries.sources = AsInt32(buffers[0], "the sources", entries.size);
+  if (entries.size > 0) entries.sources = AsInt32(buffers[0], "the sources", entries.size);
   entries.weights = AsFactors(buffers[1], "the weights", entries.size, type);
   if (Size(buffers[2]) > 0) entries.tags = AsInt32(buffers[2], "the tags", entries.size);
   return entries;
@@ -57,14 +56,14 @@ Runs AsRuns(const Buffer* buffers) {
 
 }  // namespace
 
-SortJob MakeSortJob(const Buffers& operands, const Buffers& results) {
-  RequireCounts(operands, 5, results, 6);
+SortJob MakeSortJob(const Frame& f) {
+  f.Expect(5, 6);
+  const Buffers &operands = f.in, &results = f.out;
   SortJob job;
   job.weight_type = AsSumType(operands[2], "the weights");
   job.entries = AsEntries(&operands[1], job.weight_type);
   job.keys = AsUint32(operands[0], "the keys", job.entries.size);
-  job.num_rows = AsMatrix(operands[4], "the height").width;
-  Require(job.num_rows <= kMaxRows, "a table", "have at most 2^32 - 1 rows");
+  job.num_rows = AsHeight(operands[4]);
   job.out = AsGroups(&results[0], job.weight_type);
   const Entries &in = job.entries, &out = job.out.entries;
   Require(out.size == in.size && !out.weights == !in.weights && !out.tags == !in.tags,
@@ -74,10 +73,11 @@ SortJob MakeSortJob(const Buffers& operands, const Buffers& results) {
   return job;
 }
 
-RunJob MakeRunJob(Action action, const Buffers& operands, const Buffers& results) {
+RunJob MakeRunJob(Action action, const Frame& f) {
   const bool adds = action == Action::kAdd, is_adam = action == Action::kAdam;
   const size_t tables = is_adam ? 2 : adds || action == Action::kAdagrad;
-  RequireCounts(operands, 11 + tables, results, tables + !adds);
+  f.Expect(11 + tables, tables + !adds, {11, tables});
+  const Buffers &operands = f.in, &results = f.out;
   RunJob job;
   job.action = action;
   job.runs = AsRuns(&operands[0]);
@@ -91,7 +91,7 @@ RunJob MakeRunJob(Action action, const Buffers& operands, const Buffers& results
   if (Size(operands[10]) > 0) job.seed = AsUint32(operands[10], "the seed", 1);
 
   for (size_t i = 0; i < tables; ++i) {
-    const Matrix& table = job.tables[i] = AsInPlace(operands[11 + i], results[i], "a table");
+    const Matrix& table = job.tables[i] = AsRows(results[i], "a table");
     Require(table.rows == job.tables[0].rows && (table.rows == 0 || table.width == values.width),
             "a table", "be as high as the others and as wide as the values");
     Require(table.type == values.type ||
@@ -107,18 +107,24 @@ RunJob MakeRunJob(Action action, const Buffers& operands, const Buffers& results
   return job;
 }
 
-AccumulateJob MakeAccumulateJob(const Buffers& operands, const Buffers& results) {
-  RequireCounts(operands, 4, results, 2);
+AccumulateJob MakeAccumulateJob(const Frame& f) {
+  f.Expect(4, 2, {3, 1});
+  const Buffers &operands = f.in, &results = f.out;
   AccumulateJob job;
   job.runs = AsRowList(operands[0], operands[1]);
   const Float type = AsSumType(operands[3], "the totals");
-  job.totals = AsInPlace(operands[3], results[0], "the totals");
+  job.totals = AsRows(results[0], "the totals");
   Require(Size(operands[3]) == job.totals.rows, "the totals", "be one for each row");
   job.amounts = AsFactors(operands[2], "the amounts", job.runs.capacity, type);
   job.out = AsFactors(results[1], "the result", job.runs.capacity, type);
   Require(job.runs.capacity == 0 || (job.amounts && job.out), "the amounts and the result",
           "have an element for each run");
   return job;
+}
+
+float* ResultOfAfter(const Frame& f) {
+  Require(f.out.size() == 1 && Size(f.out[0]) == 1, "the result", "be one number");
+  return static_cast<float*>(AsFactors(f.out[0], "the result", 1, Float::kF32));
 }
 
 }  // namespace embag

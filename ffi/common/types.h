@@ -16,6 +16,7 @@ namespace embag {
 // Positions and bag numbers are 32-bit, and a sort key holds a row in 32 bits.
 inline constexpr int64_t kMaxIds = INT32_MAX - 1;
 inline constexpr int64_t kMaxRows = UINT32_MAX;
+inline constexpr int64_t kMaxWidth = INT32_MAX;
 
 struct Half {
   uint16_t bits;

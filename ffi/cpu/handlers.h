@@ -1,6 +1,7 @@
 // The XLA FFI handlers of the CPU back end.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <string>
 
@@ -8,10 +9,12 @@
 
 namespace embag {
 
-// By the kernel's name.
-using Handlers = std::map<std::string, XLA_FFI_Handler*>;
+struct Target {
+  XLA_FFI_Handler* handler;
+  int64_t scratch_bytes_per_id;  // 0 if its results do not end with scratch
+};
 
-Handlers BagHandlers();
-Handlers RunHandlers();
+// By the kernel's name.
+std::map<std::string, Target> Targets();
 
 }  // namespace embag

@@ -6,17 +6,14 @@
 #include "ffi/cpu/handlers.h"
 #include "ffi/cpu/isa.h"
 #include "ffi/cpu/memory.h"
-#include "ffi/cpu/ops/ops.h"
 
 namespace nb = nanobind;
 
 NB_MODULE(_cpu, module) {
   module.def("registrations", [] {
     nb::dict capsules;
-    embag::Handlers handlers = embag::BagHandlers();
-    handlers.merge(embag::RunHandlers());
-    for (const auto& [name, handler] : handlers) {
-      capsules[name.c_str()] = nb::capsule(reinterpret_cast<void*>(handler));
+    for (const auto& [name, target] : embag::Targets()) {
+      capsules[name.c_str()] = nb::capsule(reinterpret_cast<void*>(target.handler));
     }
     return capsules;
   });
@@ -25,10 +22,8 @@ NB_MODULE(_cpu, module) {
   module.def("select_isa", embag::SelectIsa);
   module.def("enable_huge_pages", embag::EnableHugePages);
   nb::dict needs;
-  for (const char* name : {"pool_transpose", "pick_transpose", "id_counts"}) {
-    needs[name] = embag::kScratchBytesPerId;
+  for (const auto& [name, target] : embag::Targets()) {
+    if (target.scratch_bytes_per_id > 0) needs[name.c_str()] = target.scratch_bytes_per_id;
   }
-  needs["sort"] = embag::kSortScratchBytesPerId;
-  needs["multi_take_transpose"] = embag::kMultiScratchBytesPerId;
   module.attr("SCRATCH_BYTES_PER_ID") = needs;
 }

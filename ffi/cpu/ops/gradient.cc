@@ -120,9 +120,10 @@ void ClearAndSum(const PoolJob& sums, Threads& threads) {
     pages.Clear(page);
     SumRows(sums, row_after(page), row_at(page + 1), threads);
   });
-  // The rows that lie across a border.
-  for (int64_t page = 1; page < pages.Count(); ++page)
-    SumRows(sums, row_at(page), row_after(page), threads);
+  // The rows that lie across a border, each at its first.
+  for (int64_t page = 1; page < pages.Count(); ++page) {
+    if (row_after(page - 1) <= row_at(page)) SumRows(sums, row_at(page), row_after(page), threads);
+  }
 }
 
 // Each share of the ids adds into its own copy of the table, and the copies are summed in order.

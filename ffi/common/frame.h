@@ -1,0 +1,95 @@
+// A handler's arguments as lists, and errors in place of exceptions.
+#pragma once
+
+#include <new>
+#include <stdexcept>
+#include <string>
+
+#include "ffi/common/buffers.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace embag {
+
+namespace ffi = xla::ffi;
+
+// The operands from `first` on that are changed in place. They become the first results.
+struct InPlace {
+  size_t first = 0;
+  size_t count = 0;
+};
+
+class Frame {
+ public:
+  Frame(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes)
+      : attributes_(attributes) {
+    in.reserve(args.size());
+    out.reserve(rets.size());
+    for (size_t i = 0; i < args.size(); ++i) in.push_back(ValueOf(args.get<Buffer>(i)));
+    for (size_t i = 0; i < rets.size(); ++i) out.push_back(*ValueOf(rets.get<Buffer>(i)));
+  }
+
+  // Scratch is a last result that nothing reads, so XLA allocates it and counts it as temporary.
+  Buffer PopScratch() {
+    Require(!out.empty() && out.back().element_type() == DataType::U8, "the results",
+            "end with a scratch buffer of uint8");
+    const Buffer scratch = out.back();
+    out.pop_back();
+    return scratch;
+  }
+
+  // Any other result that lay on an operand could overwrite offsets after they had been checked.
+  void Expect(size_t operands, size_t results, InPlace in_place = {}) const {
+    Require(in.size() == operands && out.size() == results, "the call",
+            "have as many operands and results as its kernel");
+    for (size_t r = 0; r < results; ++r) {
+      for (size_t o = 0; o < operands; ++o) {
+        const bool shared = in[o].untyped_data() == out[r].untyped_data();
+        if (r < in_place.count && o == in_place.first + r) {
+          Require(in[o].element_type() == out[r].element_type() && Size(in[o]) == Size(out[r]) &&
+                      (shared || Size(out[r]) == 0),
+                  "a table that is changed in place", "alias its result");
+        } else {
+          Require(!shared || Size(in[o]) == 0 || Size(out[r]) == 0, "a result",
+                  "not alias an operand that the kernel only reads");
+        }
+      }
+    }
+  }
+
+  template <typename T>
+  T Attribute(const char* name) const {
+    Require(attributes_.contains<T>(name), name, "be given, with its kernel's type");
+    return ValueOf(attributes_.get<T>(name));
+  }
+
+  Buffers in;
+  Buffers out;
+
+ private:
+  template <typename T>
+  static T ValueOf(ffi::ErrorOr<T> decoded) {
+    if (decoded.has_error()) throw std::invalid_argument(decoded.error().message());
+    return decoded.value();
+  }
+
+  ffi::Dictionary attributes_;
+};
+
+// An exception that reached XLA would end the process.
+template <typename F>
+ffi::Error WithoutExceptions(F operation) try {
+  try {
+    operation();
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("jax_embag: ") + error.what());
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "jax_embag: out of host memory"};
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jax_embag: ") + error.what());
+  }
+} catch (const std::bad_alloc&) {
+  return {ffi::ErrorCode::kResourceExhausted, "out of memory"};  // too short to need any
+}
+
+}  // namespace embag

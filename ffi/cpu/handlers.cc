@@ -1,0 +1,131 @@
+#include "ffi/cpu/handlers.h"
+
+#include <utility>
+
+#include "ffi/common/operands.h"
+#include "ffi/common/run_operands.h"
+#include "ffi/cpu/memory.h"
+#include "ffi/cpu/ops/ops.h"
+
+namespace embag {
+namespace {
+
+// What an operation has beside its job: XLA's threads, and scratch memory.
+struct Call final : Threads {
+  explicit Call(ffi::ThreadPool& threads) : pool(threads) {}
+
+  int64_t Count() const override { return pool.num_threads(); }
+  void Schedule(std::function<void()> work) override { pool.Schedule(std::move(work)); }
+
+  void* ScratchFor(int64_t ids) const {
+    Require(ids < scratch_ids, "the scratch buffer", "be large enough");
+    return scratch;
+  }
+
+  ffi::ThreadPool& pool;
+  void* scratch = nullptr;
+  int64_t scratch_ids = 0;
+};
+
+template <auto kMakeJob, auto kPool>
+void Pool(const Frame& f, Call& call) {
+  const PoolJob job = kMakeJob(f);
+  const TableVisit visit(job.table);
+  kPool(job, call);
+}
+
+template <auto kMakeJob>
+void Gradient(const Frame& f, Call& call) {
+  const GradientJob job = kMakeJob(f);
+  TableGradient(job, call.ScratchFor(job.bags.num_ids), call);
+}
+
+void Dots(const Frame& f, Call& call) { RowDot(MakeRowDotJob(f), call); }
+void Norms(const Frame& f, Call& call) { IdNorms(MakeNormJob(f), call); }
+void Sizes(const Frame& f, Call&) { BagSizes(MakeBagSizeJob(f)); }
+void Numbers(const Frame& f, Call&) { IdBags(MakeIdBagJob(f)); }
+void Put(const Frame& f, Call&) { PutRows(MakePutJob(f)); }
+void Multi(const Frame& f, Call& call) { MultiLookup(MakeMultiJob(f), call); }
+void After(const Frame& f, Call&) { *ResultOfAfter(f) = 1; }
+
+void Counts(const Frame& f, Call& call) {
+  const CountJob job = MakeIdCountJob(f);
+  IdCounts(job, call.ScratchFor(job.bags.num_ids), call);
+}
+
+void MultiTranspose(const Frame& f, Call& call) {
+  const MultiJob job = MakeMultiGradientJob(f);
+  MultiGradient(job, call.ScratchFor(job.tables.size() * (job.joined.rows + 1) - 1), call);
+}
+
+void Sort(const Frame& f, Call& call) {
+  const SortJob job = MakeSortJob(f);
+  SortEntries(job, call.ScratchFor(job.entries.size), call);
+}
+
+template <Action kAction>
+void Consume(const Frame& f, Call& call) {
+  const RunJob job = MakeRunJob(kAction, f);
+  const TableVisit visits[] = {TableVisit(job.tables[0]), TableVisit(job.tables[1])};
+  ConsumeRuns(job, call);
+}
+
+void AddUp(const Frame& f, Call& call) {
+  const AccumulateJob job = MakeAccumulateJob(f);
+  const TableVisit visit(job.totals);
+  Accumulate(job, call);
+}
+
+using Operation = void(const Frame&, Call&);
+
+template <Operation* kOperation, int64_t kBytesPerId>
+ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+               ffi::Dictionary attributes) {
+  return WithoutExceptions([&] {
+    Frame frame(args, rets, attributes);
+    Call call(pool);
+    if constexpr (kBytesPerId > 0) {
+      const Buffer scratch = frame.PopScratch();
+      call.scratch = scratch.untyped_data();
+      call.scratch_ids = Size(scratch) / kBytesPerId;
+    }
+    kOperation(frame, call);
+  });
+}
+
+template <Operation* kOperation, int64_t kBytesPerId = 0>
+Target MakeTarget() {
+  XLA_FFI_DEFINE_HANDLER(
+      kHandler, (Run<kOperation, kBytesPerId>),
+      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+  return {kHandler, kBytesPerId};
+}
+
+}  // namespace
+
+std::map<std::string, Target> Targets() {
+  return {
+      {"pool", MakeTarget<Pool<MakeSumJob, PoolSum>>()},
+      {"pool_transpose", MakeTarget<Gradient<MakeSumGradientJob>, kScratchBytesPerId>()},
+      {"row_dot", MakeTarget<Dots>()},
+      {"max_pool", MakeTarget<Pool<MakeMaxJob, PoolMax>>()},
+      {"pick_transpose", MakeTarget<Gradient<MakeMaxGradientJob>, kScratchBytesPerId>()},
+      {"id_norms", MakeTarget<Norms>()},
+      {"id_counts", MakeTarget<Counts, kScratchBytesPerId>()},
+      {"bag_sizes", MakeTarget<Sizes>()},
+      {"id_bags", MakeTarget<Numbers>()},
+      {"put_rows", MakeTarget<Put>()},
+      {"multi_take", MakeTarget<Multi>()},
+      {"multi_take_transpose", MakeTarget<MultiTranspose, kMultiScratchBytesPerId>()},
+      {"sort", MakeTarget<Sort, kSortScratchBytesPerId>()},
+      {"run_norms", MakeTarget<Consume<Action::kNorms>>()},
+      {"run_sums", MakeTarget<Consume<Action::kSums>>()},
+      {"add_runs", MakeTarget<Consume<Action::kAdd>>()},
+      {"adagrad", MakeTarget<Consume<Action::kAdagrad>>()},
+      {"adam", MakeTarget<Consume<Action::kAdam>>()},
+      {"accumulate", MakeTarget<AddUp>()},
+      {"after", MakeTarget<After>()},
+  };
+}
+
+}  // namespace embag
