@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_embag._limits import check_limits
 from jax_embag._promotion import FLOAT_TYPES, is_float, is_integer
 from jax_embag._types import AnyArray
 
@@ -56,6 +57,8 @@ def _from_torch(tensor: Any) -> AnyArray:
 
 
 def as_integers(value: Any, name: str) -> AnyArray:
+    if isinstance(value, range):
+        check_limits(num_ids=len(value))
     array = as_array(value, name)
     if is_integer(array.dtype):
         return array
@@ -110,6 +113,7 @@ def as_table(value: Any, name: str = "table") -> AnyArray:
             f"{name} must have two axes, [rows, width], but got {describe(table)}. Reshape it; "
             "for a stack of tables, use jax.vmap."
         )
+    check_limits(num_rows=table.shape[0], width=table.shape[1])
     return table
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_embag import _values
 from jax_embag._arrays import as_array, as_integers, as_reals, describe, require_vector
-from jax_embag._limits import check_limits
+from jax_embag._limits import MAX_IDS, check_limits
 from jax_embag._options import integer
 from jax_embag._promotion import canonical, is_integer
 from jax_embag._types import AnyArray, ArrayInput, HostArray
@@ -60,7 +60,7 @@ class Bags:
         """
         ids = require_vector(as_integers(indices, "indices"), "indices")
         counts = require_vector(as_integers(lengths, "lengths"), "lengths")
-        check_limits(num_ids=ids.size)
+        check_limits(num_ids=ids.size, num_bags=counts.size)
         host_counts = _values.known(counts)
         if host_counts is None:
             # A bad length stays bad through the narrowing, and so gives bad offsets.
@@ -135,7 +135,10 @@ def pack_bags(
     ids = _host_vectors(lists_of_ids, "lists_of_ids", as_integers)
     lengths = np.array([len(bag) for bag in ids], np.int64)
     total = int(lengths.sum())
-    capacity = _next_capacity(total) if capacity is None else integer(capacity, "capacity")
+    check_limits(num_ids=total)
+    if capacity is None:
+        capacity = min(_next_capacity(total), MAX_IDS)
+    capacity = integer(capacity, "capacity")
     if capacity < total:
         raise ValueError(
             f"The bags hold {total} ids, but capacity is {capacity}. Raise it, or leave it out."

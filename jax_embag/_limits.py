@@ -6,10 +6,11 @@ from jax_embag._promotion import canonical
 
 MAX_IDS = 2**31 - 2
 MAX_ROWS = 2**32 - 1
+MAX_WIDTH = 2**31 - 1
 
 
 def check_limits(
-    *, num_rows: int = 0, num_ids: int = 0, num_bags: int = 0, context: str = ""
+    *, num_rows: int = 0, width: int = 0, num_ids: int = 0, num_bags: int = 0, context: str = ""
 ) -> None:
     """Refuses sizes past the limits. Symbolic sizes pass, and the handlers check them later."""
     for count, what in ((num_ids, "ids"), (num_bags, "bags")):
@@ -18,6 +19,10 @@ def check_limits(
                 f"The call has {count} {what}{context}, but at most {MAX_IDS} are supported. "
                 "Split the batch."
             )
+    if isinstance(width, int) and width > MAX_WIDTH:
+        raise ValueError(
+            f"A row has {width} elements{context}, but at most {MAX_WIDTH} are supported."
+        )
     if not isinstance(num_rows, int):
         return
     if num_rows > MAX_ROWS:

@@ -15,6 +15,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # On a GPU, float32 products would otherwise round their operands to fewer bits.
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
+import hypothesis
 import jax
 import numpy as np
 import pytest
@@ -24,12 +25,24 @@ jax.config.update("jax_num_cpu_devices", 4)  # for meshes, and before anything a
 from tests import kernels  # noqa: E402
 from tests.cuda import emulated  # noqa: E402
 
+# The same examples on every run. `--hypothesis-profile long` draws many more, and new ones.
+_patient = {"deadline": None, "database": None, "suppress_health_check": [*hypothesis.HealthCheck]}
+hypothesis.settings.register_profile("long", max_examples=600, derandomize=False, **_patient)
+hypothesis.settings.register_profile("quick", max_examples=24, derandomize=True, **_patient)
+hypothesis.settings.load_profile("quick")
+
 PURE = [] if emulated.LIBRARY else ["jax"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="run the tests that need 20 GB")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("large") and not config.getoption("large"):
+            item.add_marker(pytest.mark.skip(reason="needs --large"))
         if {"backend", "isa"} & set(item.fixturenames):
             item.add_marker("kernels")
         if kernels.ON_CUDA and item.get_closest_marker("cpu_kernels"):

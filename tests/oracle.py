@@ -71,3 +71,9 @@ def renorm_rows(table, ids, max_norm, norm_type=2.0):
         if 0 <= row < len(result):
             result[row] = _read(result[row], max_norm, norm_type)
     return result
+
+
+def touched(rows, ids, offsets, padding_idx=None):
+    """The rows whose ids count."""
+    named = {row for row in np.ravel(ids)[: offsets[-1]].tolist() if 0 <= row < rows}
+    return sorted(named - {None if padding_idx is None else padding_idx % rows})

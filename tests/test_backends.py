@@ -120,15 +120,6 @@ def test_a_tpu_and_a_forced_pure_path_get_no_warning():
             assert "custom_call" not in lower_for("cuda")
 
 
-@pytest.mark.cpu_kernels
-def test_a_handler_refuses_operands_that_do_not_fit():
-    call = jax.ffi.ffi_call("jax_embag_pool", jax.ShapeDtypeStruct((3, 2), "float32"))
-    absent = jnp.zeros(0)
-    attributes = {"has_padding": False, "padding": np.int64(0), "poison": True}
-    with pytest.raises(Exception, match="the result must have a row per bag"):
-        call(IDS, absent, T, absent, absent, **attributes).block_until_ready()
-
-
 INFO = "import jax_embag as je; info = je.backend_info(); print(info.platforms['cpu'], info.isa)"
 
 

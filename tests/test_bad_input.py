@@ -145,6 +145,37 @@ def test_sizes_past_the_limits(name, rows, num_ids, wide, message):
         jax.eval_shape(LOOKUPS[name], *shapes)
 
 
+def unstored(*shape, dtype="int32"):
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+HUGE, WIDE = unstored(2**40), unstored(0, 2**31, dtype="float32")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        *((lambda f=f: f(WIDE, [0]), "A row has 2147483648 elements") for f in LOOKUPS.values()),
+        (lambda: je.multi_embedding([WIDE[:, 1:]] * 2, [0, 0]), "A row has 4294967294 elements"),
+        (lambda: je.SparseRows.from_rows([], WIDE, (1, 2**31)), "A row has 2147483648 elements"),
+        (lambda: je.TableSpec(1, 2**31), "A row has 2147483648 elements"),
+        (lambda: je.embedding(T, range(2**40)), "1099511627776 ids"),
+        (lambda: je.embedding_bag(T, HUGE, per_sample_weights=HUGE), "1099511627776 ids"),
+        (lambda: je.Bags.from_lengths([0], HUGE), "1099511627776 bags"),
+        (lambda: je.pack_bags([HUGE, [1]]), "1099511627777 ids"),
+        (
+            lambda: jax.eval_shape(
+                jax.vmap(lambda ids: je.embedding_bag(T, ids)), unstored(2**16, 2**16, 0)
+            ),
+            "4294967296 bags under vmap",
+        ),
+    ],
+)
+def test_sizes_past_the_limits_are_refused_before_anything_is_stored(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     ("dtype", "bad"),

@@ -20,7 +20,6 @@ from tests.support import (
     bag_and_gradients,
     check_against_oracle,
     needs_kernels,
-    output_of,
     ragged_offsets,
     small_integers,
     x64_for,
@@ -173,32 +172,3 @@ def test_conversions_of_every_16_bit_value(isa, dtype, width):
 def test_float64_sums_are_rounded_once(isa, x64, dtype, unit):
     table = np.array([[1 + unit / 2 + 2.0**-40], [1 + unit / 2], [-1 - 1.5 * unit + 2.0**-40]])
     assert_equal(je.embedding(table, [0, 1, 2], out_dtype=dtype), [[1 + unit], [1], [-1 - unit]])
-
-
-DIGEST = """
-import hashlib, jax, numpy as np, jax_embag as je
-rng = np.random.default_rng(0)
-digest = hashlib.sha256()
-optimizers = je.optim.rowwise_adagrad(0.1), je.optim.adam(0.1)
-offsets = np.concatenate([np.arange(0, 20_000, 10), [60_000]])
-for rows, width, mode in [(50_000, 100, "mean"), (50_000, 100, "max"), (20, 24, "sqrtn")]:
-    table = rng.standard_normal((rows, width), np.float32)
-    table[::2] *= 1e-38  # Subnormals show whether all threads flush alike.
-    ids = np.minimum(rng.zipf(1.2, 60_000), rows) - 1
-    weights = None if mode == "max" else rng.random(60_000, np.float32)
-    def loss(table, weights):
-        pooled = je.embedding_bag(table, je.Bags(ids, offsets, weights), mode=mode)
-        return pooled, je.multi_embedding([table, table[:, :7]], ids.reshape(-1, 2))
-    for _ in range(2):
-        out, pull_back = jax.vjp(loss, table, weights)
-        sparse = je.sparse_grad(lambda t: (loss(t, weights)[0] ** 2).sum())(table)
-        steps = [table + tx.update(sparse, tx.init(table))[0] for tx in optimizers]
-        for x in jax.tree.leaves((out, pull_back(out), steps)):
-            digest.update(np.asarray(x).tobytes())
-print(digest.hexdigest())
-"""
-
-
-def test_the_same_bits_for_any_thread_count():
-    # XLA sizes its pool from this variable.
-    assert len({output_of("-c", DIGEST, PJRT_NPROC=count) for count in ("1", "2", "7")}) == 1

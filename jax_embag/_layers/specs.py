@@ -23,7 +23,7 @@ def table_shape(
     rows: Any, width: Any, names: tuple[str, str] = ("num_embeddings", "features")
 ) -> Shape:
     shape = integer(rows, names[0], least=1), integer(width, names[1], least=0)
-    check_limits(num_rows=shape[0])
+    check_limits(num_rows=shape[0], width=shape[1])
     return shape
 
 

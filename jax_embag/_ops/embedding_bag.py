@@ -146,7 +146,7 @@ def _check_shapes(ids: AnyArray, offsets: AnyArray | None, closed: bool) -> None
                 "offset. For no bags, pass [0]."
             )
         num_bags = offsets.size - closed
-    check_limits(num_bags=num_bags)
+    check_limits(num_ids=ids.size, num_bags=num_bags)
 
 
 def _as_weights(value: ArrayInput, name: str, ids: AnyArray, options: Options) -> AnyArray:

@@ -19,7 +19,7 @@ from jax_embag._types import AnyArray, DType, HostArray
 
 def check_ids(ids: AnyArray, num_rows: int, poison: bool, used: slice | None = slice(None)) -> None:
     """Checks the sizes, and the ids if known. `used` holds those read, or is None if traced."""
-    check_limits(num_rows=num_rows, num_ids=ids.size)
+    check_limits(num_ids=ids.size)
     values: HostArray | None = _values.known(ids)
     if values is None:
         return

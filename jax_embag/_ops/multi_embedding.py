@@ -58,8 +58,7 @@ def multi_embedding(
             f"{len(arrays)} tables. Stack the fields' ids with axis=-1."
         )
     heights = [table.shape[0] for table in arrays]
-    for height in heights:
-        check_limits(num_rows=height, num_ids=ids.size)
+    check_limits(width=sum(table.shape[1] for table in arrays), num_ids=ids.size)
     if (values := _values.known(ids)) is not None:
         if options.poison:
             _values.check_in_tables(values, heights)

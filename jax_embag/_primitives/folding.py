@@ -87,7 +87,10 @@ def _fold(batched: BagMatrix, *, stack_tables: bool) -> BagMatrix:
     """
     size, per_element = batched.ids.shape[:2]
     num_rows = batched.num_rows * size if stack_tables else batched.num_rows
-    check_limits(num_rows=num_rows, num_ids=batched.ids.size, context=" under vmap")
+    num_bags = size * (per_element if batched.offsets is None else batched.offsets.shape[1] - 1)
+    check_limits(
+        num_rows=num_rows, num_ids=batched.ids.size, num_bags=num_bags, context=" under vmap"
+    )
     if stack_tables or batched.offsets is not None:
         batched = _with_neutral_padding(batched, num_rows, stack_tables)
     folded: BagMatrix = jax.tree.map(merge, batched.replace(offsets=None))

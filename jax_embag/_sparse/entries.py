@@ -155,6 +155,8 @@ def unstack(stacked: Entries) -> Entries:
 
 
 def _checked(entries: Entries) -> Entries:
-    sizes = {"num_ids": entries.keys.size, "num_bags": entries.values.shape[0]}
-    check_limits(**sizes, context=" in one sparse gradient")
+    bags, width = entries.values.shape
+    check_limits(
+        width=width, num_ids=entries.keys.size, num_bags=bags, context=" in one sparse gradient"
+    )
     return entries

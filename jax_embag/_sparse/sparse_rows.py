@@ -1,6 +1,7 @@
 """`SparseRows`, and what the optimizers may do with its inside."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -84,7 +85,7 @@ class SparseRows:
                 f"values has shape {rows.shape}, but must be {ids.shape + shape[1:]}: a row for "
                 "each id."
             )
-        check_limits(num_rows=shape[0], num_ids=ids.size)
+        check_limits(num_rows=shape[0], width=math.prod(shape[1:]), num_ids=ids.size)
         if (known := _values.known(ids)) is not None:
             _values.check_in_table_or_at_end(known, shape[0])
         narrow = kernel_ids(jnp.asarray(ids), shape[0])

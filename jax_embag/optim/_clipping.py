@@ -37,6 +37,8 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
 
         update = g * min(1, max_norm / global_norm(g))
 
+    Unlike optax's, it leaves a zero at zero when the norm is NaN.
+
     Args:
         max_norm: the largest norm that passes unchanged.
 
@@ -57,7 +59,11 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
         norm = global_norm(updates)
         limit = jnp.asarray(max_norm, norm.dtype)
         factor = jnp.where(norm <= limit, 1, limit / norm)
-        return _leaves.map_leaves(lambda x: x * factor.astype(_leaves.wide_type(x)), updates), state
+
+        def clipped(leaf: Any) -> Any:
+            return _leaves.keeping_zeros(leaf * factor.astype(_leaves.wide_type(leaf)), leaf)
+
+        return _leaves.map_leaves(clipped, updates), state
 
     return _leaves.in_float32_or_wider(
         optax.GradientTransformation(lambda _: optax.EmptyState(), update)

@@ -106,6 +106,13 @@ def widened(leaf: Any) -> Any:
     return jnp.asarray(leaf, wide_type(leaf))
 
 
+def keeping_zeros(scaled: Any, gradient: Any) -> Any:
+    """A bad id's NaN reaches a factor that all rows share. It must not reach the untouched ones."""
+    if is_sparse(gradient):
+        return scaled
+    return jnp.where((gradient == 0) & jnp.isnan(scaled), 0, scaled)
+
+
 def narrowed(step: Any, gradient: Any) -> Any:
     return step if is_sparse(step) else step.astype(type_of(gradient))
 

@@ -41,7 +41,7 @@ def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransfo
 
     # In these two, the gradient may still be boxed.
     def scaled(b: jax.Array, gradient: Any) -> Any:
-        return _leaves.map_leaves(lambda g: g / divisor(b, g), gradient)
+        return _leaves.map_leaves(lambda g: _leaves.keeping_zeros(g / divisor(b, g), g), gradient)
 
     def grown(b: jax.Array, gradient: Any) -> Any:
         # g * (g / b) overflows far later than g * g would.

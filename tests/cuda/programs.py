@@ -1,9 +1,14 @@
-"""Small programs that call every kernel between them."""
+"""Small programs that call every kernel between them, and a record of those calls."""
 
+import contextlib
+import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
+import pytest
 
 import jax_embag as je
 from tests.transformations.operators import LOOKUPS, OPERATORS
@@ -33,3 +38,39 @@ PROGRAMS = {
         for name, tx in OPTIMIZERS.items()
     },
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    target: str
+    operands: list
+    results: list
+    aliases: dict | None
+    attributes: dict
+
+    def run(self, fill=np.zeros):
+        arrays = [jnp.asarray(fill(x.shape).astype(x.dtype)) for x in self.operands]
+        call = jax.ffi.ffi_call(
+            self.target, self.results, input_output_aliases=self.aliases, has_side_effect=True
+        )
+        results = jax.jit(functools.partial(call, **self.attributes))(*arrays)
+        return jax.block_until_ready(results)
+
+
+@contextlib.contextmanager
+def recording():
+    """Collects the calls of the programs that are lowered inside."""
+    calls, ffi_call = [], jax.ffi.ffi_call
+
+    def record(target, results, input_output_aliases):
+        def call(*operands, **attributes):
+            types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+            calls.append(Call(target, types, results, input_output_aliases, attributes))
+            real = ffi_call(target, results, input_output_aliases=input_output_aliases)
+            return real(*operands, **attributes)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.ffi, "ffi_call", record)
+        yield calls
