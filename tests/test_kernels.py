@@ -48,7 +48,7 @@ def test_every_width(isa, rng, width):
 
 @pytest.mark.parametrize("width", [1, 7, 43])
 def test_the_kernels_for_tables_that_need_64_bit_ids(isa, rng, x64, monkeypatch, width):
-    monkeypatch.setattr(native, "_for_pooling", lambda _, matrix: matrix)
+    monkeypatch.setattr(native, "_ids_for", lambda _, matrix: matrix.ids)
     table, cotangent = small_integers(rng, (2, 11, width))
     ids = np.append(rng.integers(11, size=30), 2**32 + 1)
     for mode in ("max", "sum"):

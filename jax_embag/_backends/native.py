@@ -55,7 +55,7 @@ def _call(
     return call(
         on,
         kernel,
-        (matrix.ids, matrix.offsets, *operands),
+        (_ids_for(on, matrix), matrix.offsets, *operands),
         results,
         Work(matrix.ids.size, row_bytes, matrix.ids.shape[1] if sums_fixed_bags else None),
         has_padding=matrix.padding is not None,
@@ -64,13 +64,13 @@ def _call(
     )
 
 
-def _for_pooling(on: Platform, matrix: BagMatrix) -> BagMatrix:
-    """The CPU's kernels come in every shape only for int32 ids, which halves their number."""
+def _ids_for(on: Platform, matrix: BagMatrix) -> jax.Array:
+    """The CPU's kernels come in every shape only for int32 ids."""
     limits, rows = np.iinfo(np.int32), matrix.num_rows
     fits = isinstance(rows, int) and rows <= limits.max
-    if matrix.ids.dtype == np.int32 or not (fits and on.pools_narrow_ids):
-        return matrix
-    return matrix.replace(ids=jnp.clip(matrix.ids, limits.min, limits.max).astype(np.int32))
+    if matrix.ids.dtype == np.int32 or not (fits and on.narrows_ids):
+        return matrix.ids
+    return jnp.clip(matrix.ids, limits.min, limits.max).astype(np.int32)
 
 
 def _cast(x: jax.Array | None, dtype: DType) -> jax.Array | None:
@@ -96,7 +96,7 @@ def pool(
     on: Platform, matrix: BagMatrix, table: jax.Array, weights: jax.Array | None, *, dtype: DType
 ) -> jax.Array:
     out = _Result((matrix.num_bags, table.shape[1]), dtype)
-    return _sum(on, "pool", _for_pooling(on, matrix), table, weights, out, poison=matrix.poison)
+    return _sum(on, "pool", matrix, table, weights, out, poison=matrix.poison)
 
 
 def pool_transpose(
@@ -126,7 +126,6 @@ def _max_pool(
     shape, wide = (matrix.num_bags, table.shape[1]), matrix.sum_type(dtype, table)
     results = [_Result(shape, dtype), _Result(shape if with_winners else (0,), np.int32)]
     operands, row_bytes = [table, matrix.factors(None, wide)], shape[1] * wide.itemsize
-    matrix = _for_pooling(on, matrix)
     return _call(on, "max_pool", matrix, operands, results, row_bytes, poison=matrix.poison)
 
 

@@ -21,13 +21,13 @@ class Platform:
         prefix: before a kernel's name, makes that of its custom call.
         handlers: by the kernel's name.
         scratch_bytes: takes a kernel's name, and gives None if that takes no scratch.
-        pools_narrow_ids: whether pooling is faster for int32 ids than for int64.
+        narrows_ids: whether the kernels are faster for int32 ids than for int64.
     """
 
     prefix: str
     handlers: dict[str, object]
     scratch_bytes: Callable[[str, Work], Any]
-    pools_narrow_ids: bool
+    narrows_ids: bool
 
     @property
     def targets(self) -> dict[str, object]:
@@ -39,7 +39,7 @@ def of_cpu(module: Any) -> Platform:
         per_id = module.SCRATCH_BYTES_PER_ID.get(kernel)
         return None if per_id is None else (work.ids + 1) * per_id
 
-    return Platform("jax_embag_", module.registrations(), scratch_bytes, pools_narrow_ids=True)
+    return Platform("jax_embag_", module.registrations(), scratch_bytes, narrows_ids=True)
 
 
 def of_cuda(module: Any) -> Platform:
@@ -51,4 +51,4 @@ def of_cuda(module: Any) -> Platform:
         return fixed + work.ids * per_id + slots * partial_rows * work.row_bytes
 
     handlers = module.registrations()
-    return Platform("jax_embag_cuda_", handlers, scratch_bytes, pools_narrow_ids=False)
+    return Platform("jax_embag_cuda_", handlers, scratch_bytes, narrows_ids=False)

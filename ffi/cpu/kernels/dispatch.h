@@ -11,8 +11,10 @@ struct Types {
   using Element = Element_;
   using Sum = Sum_;
   using Id = Id_;
-  // Narrow tables are seldom summed in float64, so those kernels come in fewer shapes.
-  static constexpr bool kRare = std::is_same_v<Sum, double> && !std::is_same_v<Element, double>;
+  // These kernels come in fewer shapes, which shortens the build. Narrow tables are seldom summed
+  // in float64, and 64-bit ids are sent only for a table that is too tall for 32.
+  static constexpr bool kRare = (std::is_same_v<Sum, double> && !std::is_same_v<Element, double>) ||
+                                std::is_same_v<Id, int64_t>;
 };
 
 template <typename Id, typename F>
@@ -45,6 +47,16 @@ EMBAG_INLINE auto WithLanes(int64_t width, F f) {
   return f(std::integral_constant<int, N>{});
 }
 
+template <typename Ts, typename F>
+EMBAG_INLINE auto WithLanesOf(int64_t width, F f) {
+  constexpr int kFull = kFullLanes<typename Ts::Sum>;
+  if constexpr (Ts::kRare) {
+    return width < kFull ? WithLanes<1>(width, f) : f(std::integral_constant<int, kFull>{});
+  } else {
+    return WithLanes<kFull>(width, f);
+  }
+}
+
 // The columns that stay in registers for a whole bag. Where the width is no multiple of the
 // lanes, the last vector overlaps the one before it and computes those columns again. That needs
 // no masks, which AVX2 and NEON lack for 16-bit elements, and never reads outside the row.
@@ -73,9 +85,8 @@ EMBAG_INLINE auto WithVectors(int64_t vectors, F f) {
 template <typename Ts, int kMaxVectors, typename F>
 EMBAG_INLINE auto WithTile(int64_t width, F f) {
   constexpr int kFull = kFullLanes<typename Ts::Sum>;
-  // Pooling is sent 64-bit ids only for a table too tall for 32, whose rows cannot be long.
-  constexpr int kMost = Ts::kRare || sizeof(typename Ts::Id) == 8 ? 2 : kMaxVectors;
-  return WithLanes<kFull>(width, [&](auto lanes) {
+  constexpr int kMost = Ts::kRare ? 2 : kMaxVectors;
+  return WithLanesOf<Ts>(width, [&](auto lanes) {
     constexpr int kLanes = decltype(lanes)::value;
     if constexpr (kLanes < kFull) {
       return f(Tile<kLanes, kLanes == 1 ? 1 : 2>{});

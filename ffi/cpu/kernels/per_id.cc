@@ -54,8 +54,7 @@ void Norms(const NormJob job, int64_t begin, int64_t end) {
 template <typename Job, typename F>
 EMBAG_INLINE void WithTypesAndLanes(const Job& job, F f) {
   WithTypes(job.table.type, job.out.type, job.bags, [&](auto types) {
-    WithLanes<kFullLanes<typename decltype(types)::Sum>>(job.table.width,
-                                                         [&](auto lanes) { f(types, lanes); });
+    WithLanesOf<decltype(types)>(job.table.width, [&](auto lanes) { f(types, lanes); });
   });
 }
 

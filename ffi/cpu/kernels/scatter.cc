@@ -128,7 +128,7 @@ void ScatterRows(const GradientJob& job, int64_t bag, int64_t begin, int64_t end
   const bool single = !job.bags.offsets && job.bags.bag_size == 1 && !job.weights && !job.divisors;
   WithTypes(job.cotangent.type, job.sum_type, job.bags, [&](auto types) {
     using Ts = decltype(types);
-    WithLanes<kFullLanes<typename Ts::Sum>>(job.out.width, [&](auto lanes) {
+    WithLanesOf<Ts>(job.out.width, [&](auto lanes) {
       constexpr int N = decltype(lanes)::value;
       (single ? Scatter<Ts, N, !Ts::kRare> : Scatter<Ts, N, false>)(job, bag, begin, end);
     });

@@ -13,20 +13,26 @@ namespace {
 // The samples that go through all the tables together, while their joined rows stay cached.
 constexpr int64_t kBlockSamples = 256;
 
-template <typename Id>
-void CopyColumn(const void* ids, int64_t first, int64_t stride, int64_t count, int64_t* to) {
-  const Id* from = static_cast<const Id*>(ids) + first;
-  for (int64_t i = 0; i < count; ++i) to[i] = from[i * stride];
+// An id that does not fit stays outside the table.
+template <typename From, typename To>
+void CopyColumn(const void* ids, int64_t first, int64_t stride, int64_t count, void* to) {
+  const From* from = static_cast<const From*>(ids) + first;
+  for (int64_t i = 0; i < count; ++i) {
+    const From id = from[i * stride];
+    static_cast<To*>(to)[i] = id == static_cast<To>(id) ? id : -1;
+  }
 }
 
 // One table's ids for `count` samples from `first` on, as bags of one id held in `storage`.
-Bags FieldBags(const MultiJob& job, int64_t field, int64_t first, int64_t count, int64_t* storage) {
+Bags FieldBags(const MultiJob& job, int64_t field, int64_t first, int64_t count, void* storage) {
   const int64_t fields = job.tables.size();
-  const auto copy = job.wide_ids ? CopyColumn<int64_t> : CopyColumn<int32_t>;
-  copy(job.ids, first * fields + field, fields, count, storage);
   Bags bags;
+  bags.wide_ids = job.wide_ids && job.tables[field].rows > INT32_MAX;
+  const auto copy = bags.wide_ids  ? CopyColumn<int64_t, int64_t>
+                    : job.wide_ids ? CopyColumn<int64_t, int32_t>
+                                   : CopyColumn<int32_t, int32_t>;
+  copy(job.ids, first * fields + field, fields, count, storage);
   bags.ids = storage;
-  bags.wide_ids = true;
   bags.num_ids = bags.num_bags = count;
   bags.bag_size = 1;
   bags.num_rows = job.tables[field].rows;
@@ -45,7 +51,7 @@ void MultiLookup(const MultiJob& job, Threads& threads) {
   ParallelFor(threads, LookupBytes(job), blocks, [&](int64_t block) {
     const int64_t first = block * kBlockSamples;
     const int64_t count = std::min(kBlockSamples, job.joined.rows - first);
-    int64_t ids[kBlockSamples];
+    alignas(int64_t) char ids[kBlockSamples * sizeof(int64_t)];
     int64_t column = 0;
     for (size_t field = 0; field < job.tables.size(); ++field) {
       PoolJob lookup;
@@ -77,7 +83,7 @@ void MultiGradient(const MultiJob& job, void* scratch, Threads& threads) {
     const int64_t field = order[task];
     auto* own = static_cast<char*>(scratch) + field * (samples + 1) * kMultiScratchBytesPerId;
     GradientJob gradient;
-    gradient.bags = FieldBags(job, field, 0, samples, reinterpret_cast<int64_t*>(own));
+    gradient.bags = FieldBags(job, field, 0, samples, own);
     gradient.out = job.tables[field];
     gradient.cotangent = job.joined.Block(0, columns[field], samples, gradient.out.width);
     gradient.sum_type = job.joined.type == Float::kF64 ? Float::kF64 : Float::kF32;
