@@ -1,11 +1,13 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find ffi -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 CXX_TESTS := $(shell find tests -name '*.cc' -o -name '*.h' -o -name '*.cuh')
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+XDIST := --numprocesses auto --maxprocesses 8 --dist loadfile
+PYTEST := $(BIN)/python -m pytest $(XDIST)
 
-.PHONY: demo test test-sanitized test-portable
+.PHONY: demo test test-install test-newest test-sanitized test-portable
 .PHONY: test-emulated test-gpu-compiler test-gpu bench bench-gpu gpu lint format clean
 
 demo: $(VENV)/built $(VENV)/with-examples
@@ -13,6 +15,14 @@ demo: $(VENV)/built $(VENV)/with-examples
 
 test: $(VENV)/built $(VENV)/with-test
 	$(PYTEST) $(ARGS)
+
+# Installs into clean environments outside the checkout, and runs the README's example there.
+test-install: $(VENV)/with-test
+	for route in sdist wheel git; do $(BIN)/python -m tests.install $$route || exit; done
+
+# The tests on a wheel, with the newest JAX that NEWEST_PYTHON gets.
+test-newest: $(VENV)/with-test
+	$(BIN)/python -m tests.install wheel --python $(NEWEST_PYTHON) --pytest $(XDIST) $(ARGS)
 
 # The CPU kernels without Python, built in each way that tests/native/Makefile lists.
 test-sanitized: WAYS := address thread

@@ -3,8 +3,11 @@
 import argparse
 import sys
 
+from jax_embag._promotion import FLOAT_TYPES
 from jax_embag._selfcheck import main
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(prog="python -m jax_embag", description=__doc__).parse_args()
-    sys.exit(main())
+    types = {dtype.name: dtype for dtype in FLOAT_TYPES}
+    parser = argparse.ArgumentParser(prog="python -m jax_embag", description=__doc__)
+    parser.add_argument("--type", choices=types, nargs="+", default=types, help="by default, all")
+    sys.exit(main([types[name] for name in parser.parse_args().type]))

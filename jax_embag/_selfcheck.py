@@ -1,7 +1,7 @@
 """Compares every kernel with the pure-JAX path, through the public functions."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax_embag._ops.embedding import embedding
 from jax_embag._ops.embedding_bag import embedding_bag
 from jax_embag._ops.multi_embedding import multi_embedding
 from jax_embag._ops.renorm import renorm_rows
-from jax_embag._promotion import FLOAT_TYPES, sum_type
+from jax_embag._promotion import sum_type
 from jax_embag._sparse.grad import sparse_grad
 from jax_embag._types import DType
 
@@ -106,7 +106,7 @@ def failures(device: Any, dtype: DType) -> Iterator[str]:
                 yield name
 
 
-def main() -> int:
+def main(dtypes: Sequence[DType]) -> int:
     """Prints the back ends and a line for each device and type. Returns the exit status."""
     info = selection.backend_info()
     print(info, flush=True)
@@ -115,7 +115,7 @@ def main() -> int:
         if info.platforms.get(_platform_of(device)) != "native":
             print(f"{device}: pure JAX, so there are no kernels to check")
             continue
-        for dtype in FLOAT_TYPES:
+        for dtype in dtypes:
             failed = list(failures(device, dtype))
             verdict = (
                 f"MISMATCH in {', '.join(failed)}"

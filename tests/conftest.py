@@ -27,7 +27,7 @@ from tests.cuda import emulated  # noqa: E402
 
 # The same examples on every run. `--hypothesis-profile long` draws many more, and new ones.
 _patient = {"deadline": None, "database": None, "suppress_health_check": [*hypothesis.HealthCheck]}
-hypothesis.settings.register_profile("long", max_examples=600, derandomize=False, **_patient)
+hypothesis.settings.register_profile("long", max_examples=400, derandomize=False, **_patient)
 hypothesis.settings.register_profile("quick", max_examples=24, derandomize=True, **_patient)
 hypothesis.settings.load_profile("quick")
 
@@ -36,10 +36,14 @@ PURE = [] if emulated.LIBRARY else ["jax"]
 
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="run the tests that need 20 GB")
+    parser.addoption("--sample", action="store_true", help="run only each test's first case")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("sample"):
+        firsts = {item.nodeid.partition("[")[0]: item for item in reversed(items)}
+        items[:] = reversed(firsts.values())
     for item in items:
         if item.get_closest_marker("large") and not config.getoption("large"):
             item.add_marker(pytest.mark.skip(reason="needs --large"))

@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,8 @@ import pytest
 import jax_embag as je
 from tests import oracle
 from tests.cuda import offline
+from tests.pages import ROOT
 
-ROOT = Path(__file__).parent.parent
 MODES = ("sum", "mean", "sqrtn", "max")
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 T = np.array([[1, 10], [2, 20], [3, 30], [4, 40], [5, 50]], np.float32)

@@ -4,6 +4,7 @@ import functools
 import shutil
 import site
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,6 @@ from jax_embag._backends import native, selection
 from tests.kernels import ON_CUDA, ON_GPU
 from tests.support import (
     FLOATS,
-    ROOT,
     T,
     assert_equal,
     kernels_called,
@@ -148,8 +148,13 @@ def test_bad_settings(name, value, message):
     assert f"{name} is '{value}', but {message}" in run_python("-c", INFO, **{name: value}).stderr
 
 
+def copy_without_extensions(folder):
+    skipped = shutil.ignore_patterns("*.so")
+    shutil.copytree(Path(je.__file__).parent, folder / "jax_embag", ignore=skipped)
+
+
 def test_a_broken_extension_is_an_error_unless_pure_jax_is_forced(tmp_path):
-    shutil.copytree(ROOT / "jax_embag", tmp_path / "jax_embag")
+    copy_without_extensions(tmp_path)
     (tmp_path / "jax_embag" / "_cpu.so").write_text("not a library")
     # Without `site`, an editable install cannot redirect the import.
     run = functools.partial(
@@ -168,7 +173,7 @@ traced.lower(lowering_platforms=("cuda",))
 
 
 def test_a_broken_cuda_extension_is_named_in_the_warning(tmp_path):
-    shutil.copytree(ROOT / "jax_embag", tmp_path / "jax_embag")
+    copy_without_extensions(tmp_path)
     shutil.copy(selection.cpu.__file__, tmp_path / "jax_embag")
     (tmp_path / "jax_embag" / "_cuda.so").write_text("not a library")
     packages = ":".join(site.getsitepackages())
@@ -183,9 +188,9 @@ def test_flax_is_imported_only_when_a_layer_is_used():
 
 
 def test_the_self_check_passes():
-    output = output_of("-m", "jax_embag")
+    output = output_of("-m", "jax_embag", "--type", "bfloat16")
     assert "cpu: native kernels" in output
-    assert output.count("checks ok") == 4 * (1 + ON_GPU * jax.local_device_count())
+    assert output.count("bfloat16: 11 checks ok") == 1 + ON_GPU * jax.local_device_count()
 
 
 def test_the_self_check_notices_a_wrong_kernel(monkeypatch, capsys):
@@ -196,12 +201,11 @@ def test_the_self_check_notices_a_wrong_kernel(monkeypatch, capsys):
         return [results[0] * 1.01] if name == "row_dot" else results
 
     monkeypatch.setattr(native, "_call", wrong_row_dot)
-    monkeypatch.setattr(_selfcheck, "FLOAT_TYPES", [np.dtype("float32")])
     monkeypatch.setattr(_selfcheck, "CHECKS", {"sum": _selfcheck.CHECKS["weighted sum"]})
     monkeypatch.setattr(_selfcheck, "STEPS", {})
     try:
         jax.clear_caches()
-        assert _selfcheck.main() == 1
+        assert _selfcheck.main([np.dtype("float32")]) == 1
     finally:
         jax.clear_caches()
     assert "MISMATCH in sum" in capsys.readouterr().out

@@ -1,21 +1,16 @@
 """The examples in the README and the manual run. Docstrings run as doctests."""
 
 import importlib.metadata
-import re
 
 import pytest
 
 import jax_embag as je
+from tests.pages import README, README_OUTPUT, code_of
 from tests.support import ROOT, output_of
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S))
-
-
 def test_the_readme(tmp_path):
-    code = code_of("README.md") + "print(*state[0].m.nonzero())"
-    assert output_of("-c", code, cwd=tmp_path) == "[ 4 17 99]\n"
+    assert output_of("-c", README, cwd=tmp_path) == README_OUTPUT
 
 
 @pytest.mark.parametrize("page", ["reference", "sparse-training", "sharding"])

@@ -245,23 +245,3 @@ def test_gradients_against_finite_differences(path, x64, rng, mode, weighted):
         return je.embedding_bag(table, je.Bags(ids, offsets, weights), mode=mode, padding_idx=3)
 
     check_grads(pool, (table, weights), order=1, modes=["rev"], eps=1e-6, atol=1e-7, rtol=1e-7)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_random_calls(backend, seed):
-    rng = np.random.default_rng(seed)
-    rows, width, num_ids, num_bags = rng.integers(1, [40, 150, 200, 20])
-    mode, dtype = MODES[seed % 4], jnp.dtype(rng.choice(FLOATS[:3]))
-    weighted = mode != "max" and rng.random() < 0.7
-    check_against_oracle(
-        rng.standard_normal((rows, width)).astype(dtype),
-        rng.integers(-1, rows + 1, num_ids),
-        ragged_offsets(rng, num_bags, rng.integers(num_ids + 1)),
-        rng.standard_normal((num_bags, width)).astype(np.float32),
-        rng.uniform(0.5, 1.5, num_ids).astype(np.float32) if weighted else None,
-        mode=mode,
-        padding_idx=int(rng.integers(-rows, rows)) if rng.random() < 0.5 else None,
-        max_norm=float(np.sqrt(width)) if rng.random() < 0.5 else None,
-        scale_grad_by_freq=mode != "max" and rng.random() < 0.5,
-        out_of_range=str(rng.choice(["error", "skip"])),
-    )

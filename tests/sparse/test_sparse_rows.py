@@ -10,7 +10,7 @@ import pytest
 
 import jax_embag as je
 from tests.sparse.support import densified, is_sparse, touched
-from tests.support import T, assert_close, assert_equal, output_of
+from tests.support import T, assert_close, assert_equal
 
 A = np.array([[0, 0], [4, 6], [0, 0], [5, 6], [0, 0]], np.float32)
 B = np.array([[7, 8], [1, 1], [0, 0], [0, 0], [0, 0]], np.float32)
@@ -148,25 +148,19 @@ def test_a_map_over_the_float_leaves_is_noticed(change, a):
     assert np.isnan(jax.jit(changed)(a)[np.array([1, 3])]).all()
 
 
-ACROSS_DEVICES = """
-import jax, numpy as np, jax_embag as je
-jax.config.update("jax_num_cpu_devices", 2)
-def run(total):
-    def step(table, ids):
-        return table + total(je.sparse_grad(lambda t: t[ids].sum())(table))
-    specs = {"in_specs": (jax.P(), jax.P("d")), "out_specs": jax.P(), "check_vma": False}
-    mesh = jax.sharding.Mesh(jax.devices(), "d")
-    return jax.jit(jax.shard_map(step, mesh=mesh, **specs))(np.zeros(5), np.array([1, 2]))
-print(run(lambda g: jax.lax.all_gather(g, "d").sum(0)))
-try:
-    print(run(lambda g: jax.lax.psum(g, "d")))
-except Exception as error:
-    print("all_gather" in str(error))
-"""
-
-
+@pytest.mark.cpu_kernels
 def test_devices_add_gradients_by_all_gather_and_never_by_psum():
-    assert output_of("-c", ACROSS_DEVICES).splitlines() == ["[0. 1. 1. 0. 0.]", "True"]
+    def run(total):
+        def step(table, ids):
+            return table + total(je.sparse_grad(lambda t: t[ids].sum())(table))
+
+        specs = {"in_specs": (jax.P(), jax.P("d")), "out_specs": jax.P(), "check_vma": False}
+        mesh = jax.sharding.Mesh(jax.devices()[:2], "d")
+        return jax.jit(jax.shard_map(step, mesh=mesh, **specs))(np.zeros(5), np.array([1, 2]))
+
+    assert_equal(run(lambda g: jax.lax.all_gather(g, "d").sum(0)), [0, 1, 1, 0, 0])
+    with pytest.raises(TypeError, match="all_gather"):
+        run(lambda g: jax.lax.psum(g, "d"))
 
 
 def test_gradients_of_micro_batches_add_up(rng):

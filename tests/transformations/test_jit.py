@@ -5,7 +5,7 @@ from tests.transformations.operators import OPERATORS, each
 
 
 @each(OPERATORS)
-def test_traced_constant_and_eager_operands_agree(path, operator):
+def test_traced_constant_and_eager_operands_agree(operator):
     operands = operator.operands()
     want = operator.value_and_grad(*operands)
     assert_trees_close(jax.jit(lambda *args: operator.value_and_grad(*args))(*operands), want)

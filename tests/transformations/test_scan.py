@@ -7,7 +7,7 @@ from tests.transformations.operators import OPERATORS, each, stacked
 
 
 @each(OPERATORS)
-def test_the_gradient_through_scan_and_cond(path, operator):
+def test_the_gradient_through_scan_and_cond(operator):
     first, steps = operator.operands()[0], [operator.operands(seed)[1:] for seed in range(3)]
     taken = np.array([True, False, True])
 
