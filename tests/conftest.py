@@ -26,9 +26,15 @@ from tests import kernels  # noqa: E402
 from tests.cuda import emulated  # noqa: E402
 
 # The same examples on every run. `--hypothesis-profile long` draws many more, and new ones.
-_patient = {"deadline": None, "database": None, "suppress_health_check": [*hypothesis.HealthCheck]}
-hypothesis.settings.register_profile("long", max_examples=400, derandomize=False, **_patient)
-hypothesis.settings.register_profile("quick", max_examples=24, derandomize=True, **_patient)
+# Shrinking a failure would compile programs for many minutes.
+_base = hypothesis.settings(
+    deadline=None,
+    database=None,
+    phases=[hypothesis.Phase.generate],
+    suppress_health_check=[*hypothesis.HealthCheck],
+)
+hypothesis.settings.register_profile("long", _base, max_examples=400, derandomize=False)
+hypothesis.settings.register_profile("quick", _base, max_examples=24, derandomize=True)
 hypothesis.settings.load_profile("quick")
 
 PURE = [] if emulated.LIBRARY else ["jax"]

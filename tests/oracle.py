@@ -42,6 +42,7 @@ def embedding_bag(
         rows = np.array([_read(table[row], max_norm, norm_type) for row in named])
         w = weights[used]
         divisor = {"mean": w.sum(), "sqrtn": np.sqrt((w * w).sum())}.get(mode, 1.0)
+        divisor = divisor if np.isfinite(divisor) else np.nan
         if used and mode == "max":
             out[bag] = rows.max(axis=0)
             table_gradient[named[rows.argmax(axis=0)], np.arange(len(g))] += g
