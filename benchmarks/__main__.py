@@ -11,10 +11,10 @@ import torch
 
 from benchmarks import accuracy, bags, lookups, machine, memory, plot, workloads
 from benchmarks.contenders import Task
-from benchmarks.report import RATIO, Table
+from benchmarks.report import RATIO, Report
 from benchmarks.timing import Effort
 
-_SUITES = ("main", "neighbours", "scaling", "memory", "lookups", "skew", "multi", "multiply")
+_SUITES = ("main", "widths", "scaling", "memory", "lookups", "skew", "multi", "multiply")
 
 
 def _arguments() -> argparse.Namespace:
@@ -39,7 +39,7 @@ def _arguments() -> argparse.Namespace:
     )
     arguments = parser.parse_args()
     if not any(
-        arguments.match in str(w) for w in workloads.MAIN + workloads.NEIGHBOURS + workloads.LARGE
+        arguments.match in str(w) for w in workloads.MAIN + workloads.WIDTHS + workloads.LARGE
     ):
         parser.error(f"no workload's name holds {arguments.match!r}")
     return arguments
@@ -53,11 +53,11 @@ def main() -> None:
     torch.sparse.check_sparse_tensor_invariants.disable()  # type: ignore[no-untyped-call]
     effort = Effort(rounds=1, seconds=0.1) if arguments.quick else Effort(rounds=5, seconds=0.15)
     facts = machine.describe() | machine.limits(effort)
-    print(Table("machine", [{"Fact": k, "Value": v} for k, v in facts.items()]), flush=True)
+    print(Report("machine", [{"Fact": k, "Value": v} for k, v in facts.items()]), flush=True)
 
     rate = facts["copies, GB/s read and written" if machine.on_gpu() else "streaming reads, GB/s"]
 
-    def of_bags(name: str, listed: Iterable[workloads.Workload]) -> Callable[..., Iterable[Table]]:
+    def of_bags(name: str, listed: Iterable[workloads.Workload]) -> Callable[..., Iterable[Report]]:
         chosen = [workload for workload in listed if arguments.match in str(workload)]
         tasks = [Task[task.upper()] for task in arguments.task if chosen]
         return lambda effort: bags.run(name, chosen, tasks, effort, rate)
@@ -65,7 +65,7 @@ def main() -> None:
     brief = arguments.quick and not (arguments.suite or arguments.match)
     suites = {
         "main": of_bags("main", workloads.MAIN[:5] if brief else workloads.MAIN),
-        "neighbours": of_bags("neighbours", workloads.NEIGHBOURS),
+        "widths": of_bags("widths", workloads.WIDTHS),
         "large": of_bags("large", workloads.LARGE),
         "scaling": bags.run_scaling,
         "memory": memory.run,

@@ -9,7 +9,7 @@ import numpy as np
 
 import jax_embag as je
 from benchmarks.contenders import OURS, PLAIN
-from benchmarks.report import Table
+from benchmarks.report import Report
 from benchmarks.timing import Effort
 
 _PAIRS = (
@@ -37,7 +37,7 @@ def _errors(multiply: Callable[[Any, Any], jax.Array], a: Any, b: Any) -> tuple[
     )
 
 
-def run(_: Effort) -> Iterator[Table]:
+def run(_: Effort) -> Iterator[Report]:
     rng = np.random.default_rng(0)
     rows = []
     for first, second in _PAIRS:
@@ -48,4 +48,4 @@ def run(_: Effort) -> Iterator[Table]:
         parts = enumerate(("product", "gradient"))
         cells = {f"{part}, {name}": own[i] for i, part in parts for name, own in errors.items()}
         rows.append({"Types": f"{first} x {second}", **cells})
-    yield Table("multiply: the worst relative error", rows)
+    yield Report("multiply: the worst relative error", rows)

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks import in_jax, in_torch
 from benchmarks.contenders import FBGEMM, LIBRARIES, OURS, PLAIN, TORCH, Task
-from benchmarks.report import Result, Table, measure, progress, time_table
+from benchmarks.report import Report, Result, measure, progress, time_table
 from benchmarks.timing import Effort, race
 from benchmarks.workloads import PADDING, Data, Workload
 
@@ -32,7 +32,7 @@ def _least_bytes(task: Task, workload: Workload, data: Data) -> float:
 
 def run(
     name: str, workloads: Sequence[Workload], tasks: Sequence[Task], effort: Effort, rate: float
-) -> Iterator[Table]:
+) -> Iterator[Report]:
     """`rate` is the machine's streaming bandwidth, in GB/s."""
     results: dict[Task, dict[str, dict[str, Result]]] = {task: {} for task in tasks}
     shares = {}
@@ -61,17 +61,17 @@ def run(
         )
 
 
-def _cost_table(title: str, results: _Results) -> Table:
+def _cost_table(title: str, results: _Results) -> Report:
     rows = []
     for workload, own in results.items():
         present = [name for name in LIBRARIES if name in own]
         memory = {f"{name}, MB": own[name].peak_megabytes for name in present}
         seconds = {f"{name}, s": own[name].compile_seconds for name in (OURS, PLAIN) if name in own}
         rows.append({"Workload": workload, **memory, **seconds})
-    return Table(title, rows)
+    return Report(title, rows)
 
 
-def run_scaling(effort: Effort) -> Iterator[Table]:
+def run_scaling(effort: Effort) -> Iterator[Report]:
     """The row-wise Adagrad step against itself, with other numbers of rows and ids."""
     base = Workload(1_000_000, 64, 2048, 32)
     workloads = [
@@ -86,4 +86,4 @@ def run_scaling(effort: Effort) -> Iterator[Table]:
         {"Workload": name, OURS: time, "Over the first": time / times[str(base)]}
         for name, time in times.items()
     ]
-    yield Table(f"scaling: {Task.ROWWISE.value}", rows)
+    yield Report(f"scaling: {Task.ROWWISE.value}", rows)

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchmarks.timing import Call
+
 OURS, PLAIN, TORCH, FBGEMM = "jax_embag", "plain JAX", "torch", "FBGEMM"
 LIBRARIES = (OURS, PLAIN, TORCH, FBGEMM)
 
@@ -40,7 +42,7 @@ class Contender:
         reserved_megabytes: what XLA says that a call allocates.
     """
 
-    call: Callable[[int], Any]
+    call: Call
     outcome: Callable[[Any], list[Any]] = jax.tree.leaves
     compile_seconds: float | None = None
     reserved_megabytes: float = 0

@@ -13,7 +13,7 @@ import jax_embag as je
 from benchmarks import in_torch, machine
 from benchmarks.contenders import OURS, PLAIN, TORCH, Contender, check_agreement
 from benchmarks.in_jax import take
-from benchmarks.report import Table, measure, progress, time_table
+from benchmarks.report import Report, measure, progress, time_table
 from benchmarks.timing import Effort, race
 from benchmarks.workloads import BATCHES, draw_floats, draw_ids, short
 
@@ -72,7 +72,7 @@ def _in_torch(data: _Data, id_type: torch.dtype) -> Contender:
     return Contender(machine.awaited(call), in_torch.arrays)
 
 
-def _compare(title: str, workloads: dict[str, tuple[Any, ...]], effort: Effort) -> Table:
+def _compare(title: str, workloads: dict[str, tuple[Any, ...]], effort: Effort) -> Report:
     results = {}
     for name, arguments in workloads.items():
         progress(f"[{title}] {name}")
@@ -83,13 +83,13 @@ def _compare(title: str, workloads: dict[str, tuple[Any, ...]], effort: Effort) 
     return time_table(f"{title}: forward and dense gradient", results, (PLAIN, TORCH))
 
 
-def run_single(effort: Effort) -> Iterator[Table]:
+def run_single(effort: Effort) -> Iterator[Report]:
     shapes = itertools.product((10, 1000, 30_000, 1_000_000), (8, 64, 256))
     workloads = {f"{short(s[0])} x {s[1]}": ([s], _SAMPLES, "uniform") for s in shapes}
     yield _compare("embedding", workloads, effort)
 
 
-def run_multi(effort: Effort) -> Iterator[Table]:
+def run_multi(effort: Effort) -> Iterator[Report]:
     """Heights rise from 3 and widths from 1 to 32, each by a constant ratio."""
     workloads = {}
     for (count, tallest), samples in itertools.product(((10, 1000), (20, 100_000)), (256, 4096)):
@@ -99,7 +99,7 @@ def run_multi(effort: Effort) -> Iterator[Table]:
     yield _compare("multi_embedding", workloads, effort)
 
 
-def run_skewed(effort: Effort) -> Iterator[Table]:
+def run_skewed(effort: Effort) -> Iterator[Report]:
     """Races `embedding` against itself, on varied ids and on ids that many samples share."""
     rows = []
     for height, width in itertools.product((1000, 30_000), (8, 64, 256)):
@@ -115,4 +115,4 @@ def run_skewed(effort: Effort) -> Iterator[Table]:
             check_agreement(contenders, 1e-4)
             calls[name] = contenders[OURS].call
         rows.append({"Table": f"{height} x {width}", **race(calls, effort)})
-    yield Table("skew: embedding and its dense gradient", rows)
+    yield Report("skew: embedding and its dense gradient", rows)

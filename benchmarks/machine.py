@@ -1,12 +1,9 @@
 """Facts about the machine: its name, its limits, and a call's peak memory."""
 
-import contextlib
 import ctypes
 import importlib.metadata
 import os
 import platform
-import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +13,7 @@ import numpy as np
 import torch
 
 import jax_embag as je
-from benchmarks.timing import Effort, race
-
-
-def _find(path: str, pattern: str) -> str | None:
-    with contextlib.suppress(OSError):
-        if match := re.search(pattern, Path(path).read_text()):
-            return match[1]
-    return None
+from benchmarks.timing import Call, Effort, find_in_file, race
 
 
 def on_gpu() -> bool:
@@ -42,7 +32,7 @@ def choose_device() -> None:
     torch.set_default_device("cuda")
 
 
-def awaited(call: Callable[[int], Any]) -> Callable[[int], Any]:
+def awaited(call: Call) -> Call:
     """A PyTorch call that returns only once the device has done its work."""
 
     def wait(batch: int) -> Any:
@@ -54,14 +44,14 @@ def awaited(call: Callable[[int], Any]) -> Callable[[int], Any]:
 
 
 def describe() -> dict[str, Any]:
-    packages = ("jax", "jaxlib", "torch", "fbgemm-gpu-cpu")
+    packages = ["jax", "jaxlib", "torch", *([] if on_gpu() else ["fbgemm-gpu-cpu"])]
     return {
         "device": jax.devices()[0].device_kind,
-        "processor": _find("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine(),
+        "processor": find_in_file("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine(),
         "cores": os.cpu_count(),
         "torch threads": torch.get_num_threads(),
         "instruction set": je.backend_info().isa,
-        "huge pages": _find("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]"),
+        "huge pages": find_in_file("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]"),
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in packages},
     }
@@ -88,7 +78,7 @@ def limits(effort: Effort) -> dict[str, float]:
     }
 
 
-def peak_megabytes(call: Callable[[int], Any]) -> float | None:
+def peak_megabytes(call: Call) -> float | None:
     """How far one call raises the process's resident memory, its results included. Linux only.
 
     On a GPU, it is the rise in what PyTorch has allocated.
@@ -103,7 +93,7 @@ def peak_megabytes(call: Callable[[int], Any]) -> float | None:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
     except (AttributeError, OSError):
         return None
-    before = _find("/proc/self/status", r"VmRSS:\s*(\d+)")
+    before = find_in_file("/proc/self/status", r"VmRSS:\s*(\d+)")
     call(0)
-    peak = _find("/proc/self/status", r"VmHWM:\s*(\d+)")
+    peak = find_in_file("/proc/self/status", r"VmHWM:\s*(\d+)")
     return max(int(peak) - int(before), 0) * 1024 / 1e6 if peak and before else None

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import jax_embag as je
 from benchmarks.in_jax import take
-from benchmarks.report import Table
+from benchmarks.report import Report
 from benchmarks.timing import Effort
 
 _TX = je.optim.rowwise_adagrad(0.1)
@@ -32,7 +32,7 @@ def _megabytes(function: Any, *args: Any) -> float:
     return float(function.lower(*args).compile().memory_analysis().temp_size_in_bytes / 1e6)
 
 
-def run(_: Effort) -> Iterator[Table]:
+def run(_: Effort) -> Iterator[Report]:
     rows = []
     sizes = itertools.product([100_000], (2048, 20480), (16, 1024))
     for height, bags, width in [*sizes, (10_000_000, 2048, 16)]:
@@ -47,4 +47,4 @@ def run(_: Effort) -> Iterator[Table]:
                 "row-wise Adagrad step": _megabytes(step, table, ids, state),
             }
         )
-    yield Table("memory: temporary megabytes", rows)
+    yield Report("memory: temporary megabytes", rows)

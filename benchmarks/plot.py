@@ -5,10 +5,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.report import RATIO, Table
+from benchmarks.report import RATIO, Report
 
 
-def draw(tables: Sequence[Table], path: Path) -> None:
+def draw(tables: Sequence[Report], path: Path) -> None:
     """A panel for each table, with a bar from 1 to each workload's ratio."""
     figure = Figure(figsize=(3.4 + 2.1 * len(tables), 4.6), layout="constrained")
     panels = figure.subplots(1, len(tables), sharex=True, sharey=True, squeeze=False)[0]

@@ -22,7 +22,7 @@ class Result:
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class Report:
     title: str
     rows: list[dict[str, Any]]  # A row leaves out the columns that it has nothing for.
 
@@ -64,7 +64,7 @@ def measure(
 
 def time_table(
     title: str, results: Mapping[str, Mapping[str, Result]], peers: Sequence[str]
-) -> Table:
+) -> Report:
     """Each library's milliseconds, and the time of the fastest of `peers` over ours."""
     present = [name for name in LIBRARIES if any(name in own for own in results.values())]
     rows: list[dict[str, Any]] = []
@@ -75,4 +75,4 @@ def time_table(
         rows.append({"Workload": workload, **times, RATIO: ratio})
     if ratios := [row[RATIO] for row in rows if row[RATIO] is not None]:
         rows.append({"Workload": "Geometric mean", RATIO: statistics.geometric_mean(ratios)})
-    return Table(title, rows)
+    return Report(title, rows)

@@ -39,11 +39,15 @@ def _run_for(call: Call, batches: Iterator[int], seconds: float) -> list[float]:
     return times
 
 
-def _huge_page_kilobytes() -> int:
+def find_in_file(path: str, pattern: str) -> str | None:
     with contextlib.suppress(OSError):
-        if match := re.search(r"AnonHugePages:\s*(\d+)", Path("/proc/meminfo").read_text()):
-            return int(match[1])
-    return 0
+        if match := re.search(pattern, Path(path).read_text()):
+            return match[1]
+    return None
+
+
+def _huge_page_kilobytes() -> int:
+    return int(find_in_file("/proc/meminfo", r"AnonHugePages:\s*(\d+)") or 0)
 
 
 def _warm_up(call: Call, batches: Iterator[int], seconds: float) -> None:

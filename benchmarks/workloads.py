@@ -160,7 +160,7 @@ LARGE = (
 )
 
 # Widths from 1 to 1024, every other one with ragged bags, in tables of at most 256 MB.
-NEIGHBOURS = tuple(
+WIDTHS = tuple(
     Workload(min(1_000_000, 64_000_000 // width), width, 2048, 16, lengths=lengths)
     for width, lengths in zip(
         (1, 3, 8, 17, 33, 77, 200, 383, 1024), ("fixed", "ragged") * 5, strict=False

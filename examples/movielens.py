@@ -33,8 +33,8 @@ class Ratings(NamedTuple):
     movies: NDArray[np.int32]
     stars: NDArray[np.float32]
 
-    def select(self, rows: NDArray[np.intp]) -> "Ratings":
-        return Ratings(self.users[rows], self.movies[rows], self.stars[rows])
+    def select(self, picks: NDArray[np.intp]) -> "Ratings":
+        return Ratings(self.users[picks], self.movies[picks], self.stars[picks])
 
 
 class Catalog(NamedTuple):
@@ -77,7 +77,7 @@ def make_batches(train: Ratings, scored: Ratings, catalog: Catalog) -> list[Batc
     histories = [train.movies[train.users == user] for user in range(catalog.num_users)]
     busiest = np.argsort([-len(movies) for movies in histories], kind="stable")
     groups = [np.sort(busiest[i::BATCHES]) for i in range(BATCHES)]
-    rows = [np.flatnonzero(np.isin(scored.users, group)) for group in groups]
+    picks = [np.flatnonzero(np.isin(scored.users, group)) for group in groups]
     capacity = max(np.isin(train.users, group).sum() for group in groups)
     popularity = np.bincount(scored.movies)
 
@@ -85,7 +85,7 @@ def make_batches(train: Ratings, scored: Ratings, catalog: Catalog) -> list[Batc
         return np.pad(values, (0, length - len(values)), constant_values=filler)
 
     def batch(group: Any, own: Ratings) -> Batch:
-        size, length = len(groups[0]), max(map(len, rows))
+        size, length = len(groups[0]), max(map(len, picks))
         bags = [histories[user] for user in group] + [[]] * (size - len(group))
         users, movies = (padded(x, length, -1) for x in (group.searchsorted(own.users), own.movies))
         return Batch(
@@ -96,7 +96,7 @@ def make_batches(train: Ratings, scored: Ratings, catalog: Catalog) -> list[Batc
             shares=padded(1 / popularity[own.movies], length, 0),
         )
 
-    batches = [batch(group, scored.select(own)) for group, own in zip(groups, rows, strict=True)]
+    batches = [batch(group, scored.select(own)) for group, own in zip(groups, picks, strict=True)]
     return list(jax.device_put(batches))
 
 
@@ -206,13 +206,13 @@ def main() -> None:
     train, held_out = np.split(order, [int(0.8 * len(order))])
     fit, validation = np.split(train, [int(0.9 * len(train))])
 
-    print("Choosing penalties on nine tenths of the training rows", flush=True)
+    print("Choosing penalties on nine tenths of the training ratings", flush=True)
     settings = [Penalties(*x) for x in itertools.product((10.0, 15.0), (25.0, 50.0))]
     errors = fit_and_score(ratings.select(fit), ratings.select(validation), catalog, settings)
     print("  validation RMSE:", ", ".join(f"{error:.3f}" for error in errors.values()))
 
     best = min(errors, key=errors.__getitem__)
-    print(f"Training on all {len(train):,} training rows", flush=True)
+    print(f"Training on all {len(train):,} training ratings", flush=True)
     errors = fit_and_score(ratings.select(train), ratings.select(held_out), catalog, [best])
     print(f"held-out RMSE: {errors[best]:.3f}")
 

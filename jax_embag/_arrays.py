@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_embag._limits import check_limits
-from jax_embag._promotion import FLOAT_TYPES, is_float, is_integer
+from jax_embag._promotion import FLOAT_TYPES, is_integer, is_real
 from jax_embag._types import AnyArray
 
 
-def describe(x: AnyArray) -> str:
+def describe(x: Any) -> str:
     return f"{x.dtype}[{', '.join(map(str, x.shape))}]"
 
 
@@ -74,7 +74,7 @@ def as_integers(value: Any, name: str) -> AnyArray:
 
 def as_reals(value: Any, name: str) -> AnyArray:
     array = as_array(value, name)
-    if not (is_float(array.dtype) or is_integer(array.dtype) or array.dtype == bool):
+    if not is_real(array.dtype):
         raise TypeError(f"{name} must hold floats, integers or bools, but got {describe(array)}.")
     return array
 

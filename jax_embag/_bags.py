@@ -11,8 +11,8 @@ import numpy as np
 from jax_embag import _values
 from jax_embag._arrays import as_array, as_integers, as_reals, describe, require_vector
 from jax_embag._limits import MAX_IDS, check_limits
-from jax_embag._options import integer
 from jax_embag._promotion import canonical, is_integer
+from jax_embag._scalars import integer
 from jax_embag._types import AnyArray, ArrayInput, HostArray
 
 _FIELDS = ("indices", "offsets", "weights")
@@ -30,6 +30,12 @@ class Bags:
         indices: `[N]` ids.
         offsets: `[B + 1]`; each bag's start, then the closing offset.
         weights: `[N]` per-sample weights, or None.
+
+    Example:
+        >>> import jax_embag as je
+        >>> bags = je.Bags([0, 1, 1], offsets=[0, 1, 3])
+        >>> je.embedding_bag([[1.0], [10.0]], bags, mode="sum").tolist()
+        [[1.0], [20.0]]
     """
 
     indices: AnyArray
@@ -52,6 +58,11 @@ class Bags:
         cls, indices: ArrayInput, lengths: ArrayInput, weights: ArrayInput | None = None
     ) -> "Bags":
         """Bags that hold `lengths[b]` consecutive ids each.
+
+        Args:
+            indices: `[N]` ids. Those that are left over are never read.
+            lengths: `[B]`; they may be traced.
+            weights: `[N]` per-sample weights, or None.
 
         Example:
             >>> import jax_embag as je

@@ -9,6 +9,11 @@ MAX_ROWS = 2**32 - 1
 MAX_WIDTH = 2**31 - 1
 
 
+def fits_int32(num_rows: int) -> bool:
+    """Whether 32-bit ids can name every row. A symbolic height may be any."""
+    return isinstance(num_rows, int) and num_rows < 2**31
+
+
 def check_limits(
     *, num_rows: int = 0, width: int = 0, num_ids: int = 0, num_bags: int = 0, context: str = ""
 ) -> None:

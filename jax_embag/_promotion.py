@@ -17,6 +17,10 @@ def is_float(dtype: DType) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
+def is_real(dtype: DType) -> bool:
+    return is_float(dtype) or is_integer(dtype) or dtype == np.bool_
+
+
 def is_integer(dtype: DType) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.integer))
 

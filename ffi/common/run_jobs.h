@@ -49,7 +49,7 @@ enum class Action : uint8_t {
   kNorms,    // out[run] = the 2-norm of its sum, unscaled
   kSums,     // out[run] = its scaled sum
   kAdd,      // tables[0][row] += the scaled sum + constants[0] * tables[0][row]
-  kAdagrad,  // out[run] = the step of a rule in rules.h, which moves its state in `tables`
+  kAdagrad,  // out[run] = the step of a rule in arithmetic.h, which moves its state in `tables`
   kAdam,
 };
 

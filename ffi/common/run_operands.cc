@@ -1,6 +1,6 @@
 #include "ffi/common/run_operands.h"
 
-#include "ffi/common/rules.h"
+#include "ffi/common/arithmetic.h"
 
 namespace embag {
 namespace {

@@ -5,10 +5,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jax_embag._limits import fits_int32
 from jax_embag._mesh import Spec
-from jax_embag._promotion import sum_type
+from jax_embag._promotion import canonical, sum_type
 from jax_embag._types import DType
+
+# The padding of a matrix whose ids have been renumbered, for a shard or under `vmap`.
+NO_ROW = -1
+
+
+def kernel_ids(ids: jax.Array, num_rows: int) -> jax.Array:
+    """The ids as int32 or int64. One that wraps turns negative, and so stays out of range."""
+    narrow = fits_int32(num_rows) and ids.dtype.itemsize <= 4
+    return ids.astype(np.int32 if narrow else canonical(np.int64))
 
 
 def _static(default: Any = dataclasses.MISSING) -> Any:

@@ -10,10 +10,12 @@ import numpy as np
 
 from jax_embag._backends.matrix import BagMatrix
 from jax_embag._backends.platforms import Platform, Work
+from jax_embag._limits import fits_int32
 from jax_embag._promotion import sum_type
 from jax_embag._types import Arrays, DType
 
 _Result = jax.ShapeDtypeStruct
+Results = Sequence[jax.ShapeDtypeStruct]
 _NO_WORK = Work()
 
 
@@ -21,7 +23,7 @@ def call(
     on: Platform,
     kernel: str,
     operands: Sequence[jax.Array | None],
-    results: Sequence[_Result],
+    results: Results,
     work: Work = _NO_WORK,
     aliases: dict[int, int] | None = None,
     **attributes: Any,
@@ -47,7 +49,7 @@ def _call(
     kernel: str,
     matrix: BagMatrix,
     operands: Sequence[jax.Array | None],
-    results: Sequence[_Result],
+    results: Results,
     row_bytes: Any = 0,
     **options: Any,
 ) -> Arrays:
@@ -66,9 +68,8 @@ def _call(
 
 def _ids_for(on: Platform, matrix: BagMatrix) -> jax.Array:
     """The CPU's kernels come in every shape only for int32 ids."""
-    limits, rows = np.iinfo(np.int32), matrix.num_rows
-    fits = isinstance(rows, int) and rows <= limits.max
-    if matrix.ids.dtype == np.int32 or not (fits and on.narrows_ids):
+    limits = np.iinfo(np.int32)
+    if matrix.ids.dtype == np.int32 or not (on.narrows_ids and fits_int32(matrix.num_rows)):
         return matrix.ids
     return jnp.clip(matrix.ids, limits.min, limits.max).astype(np.int32)
 
@@ -162,8 +163,8 @@ def bag_sizes(on: Platform, matrix: BagMatrix) -> jax.Array:
     return _call(on, "bag_sizes", matrix, [height(matrix.num_rows)], [out], out.dtype.itemsize)[0]
 
 
-def id_bags(on: Platform, offsets: jax.Array, *, num_ids: int) -> jax.Array:
-    return call(on, "id_bags", [offsets], [_Result((num_ids,), np.int32)])[0]
+def id_bags(on: Platform, results: Results, offsets: jax.Array, **_: Any) -> Arrays:
+    return call(on, "id_bags", [offsets], results)
 
 
 def put_rows(on: Platform, matrix: BagMatrix, table: jax.Array, rows: jax.Array) -> jax.Array:
@@ -171,15 +172,15 @@ def put_rows(on: Platform, matrix: BagMatrix, table: jax.Array, rows: jax.Array)
     return _call(on, "put_rows", matrix, [table, rows], [out], aliases={2: 0})[0]
 
 
-def multi_take(on: Platform, ids: jax.Array, tables: Arrays, *, poison: bool) -> jax.Array:
-    out = _Result((ids.shape[0], sum(table.shape[1] for table in tables)), tables[0].dtype)
-    return call(on, "multi_take", [ids, *tables], [out], poison=poison)[0]
+def multi_take(
+    on: Platform, results: Results, *arrays: jax.Array, poison: bool, **_: Any
+) -> Arrays:
+    return call(on, "multi_take", arrays, results, poison=poison)
 
 
 def multi_take_transpose(
-    on: Platform, ids: jax.Array, cotangent: jax.Array, *, shapes: Sequence[tuple[int, ...]]
+    on: Platform, results: Results, ids: jax.Array, cotangent: jax.Array, **_: Any
 ) -> Arrays:
-    widest = functools.reduce(jax.core.max_dim, (width for _, width in shapes))
-    work = Work(len(shapes) * (ids.shape[0] + 1), widest * sum_type(cotangent.dtype).itemsize)
-    results = [_Result(shape, cotangent.dtype) for shape in shapes]
+    widest = functools.reduce(jax.core.max_dim, (table.shape[1] for table in results))
+    work = Work(len(results) * (ids.shape[0] + 1), widest * sum_type(cotangent.dtype).itemsize)
     return call(on, "multi_take_transpose", [ids, cotangent], results, work)

@@ -1,4 +1,4 @@
-"""The kernels in plain JAX, for platforms that have no native ones.
+"""The kernels in pure JAX, for platforms that have no native ones.
 
 These gather a row for every id, and leave it to XLA whether that array is ever stored.
 """

@@ -1,4 +1,4 @@
-"""The kernels on row-sparse gradients in plain JAX. These do store a row for every entry."""
+"""The kernels on row-sparse gradients in pure JAX. These do store a row for every entry."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_embag._backends import pure, rules
+from jax_embag._backends import arithmetic, pure
 from jax_embag._backends.factors import Runs
 from jax_embag._norms import row_norms
 from jax_embag._types import Arrays
@@ -72,12 +72,12 @@ def add_runs(runs: Runs, table: jax.Array, decay: Any, seed: Any) -> jax.Array:
     if decay is not None:
         steps += jnp.where(decay == 0, 0, decay * wide)
     if seed is not None and table.dtype.itemsize == 2:
-        return _set(table, runs, rules.add_unbiased(old, steps, runs.rows, seed))
+        return _set(table, runs, arithmetic.add_unbiased(old, steps, runs.rows, seed))
     return _set(table, runs, (wide + steps).astype(table.dtype))
 
 
 def take_steps(runs: Runs, states: Arrays, constants: jax.Array, *, rule: str) -> Any:
-    steps, new = rules.RULES[rule](run_sums(runs), [_get(x, runs) for x in states], constants)
+    steps, new = arithmetic.RULES[rule](run_sums(runs), [_get(x, runs) for x in states], constants)
     stored = [_set(state, runs, rows) for state, rows in zip(states, new, strict=True)]
     return *stored, jnp.where(runs.in_use()[:, None], steps, 0)
 

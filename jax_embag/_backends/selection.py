@@ -58,7 +58,7 @@ def _configure_cpu() -> None:
 def _load_cuda() -> str:
     """Says what is wrong with the module, which must not stop a program that uses only the CPU."""
     if importlib.util.find_spec("jax_embag._cuda") is None:
-        return "They are built when it is installed with nvcc on the PATH."
+        return "To build them, install it again with JAX_EMBAG_CUDA=ON, which needs nvcc."
     try:
         module = importlib.import_module("jax_embag._cuda")
     except ImportError as error:

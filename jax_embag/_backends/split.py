@@ -31,7 +31,7 @@ class Split:
         return cls(_mesh.explicit_mesh([table]), spec[0], spec[1] if len(spec) == 2 else ())
 
     @property
-    def count(self) -> int:
+    def num_shards(self) -> int:
         """How many shards the rows make."""
         return _mesh.count(self.mesh, self.rows)
 

@@ -16,7 +16,8 @@ from jax_embag._layers.specs import SINGLE, Shape, TableSpec, parameter_name
 from jax_embag._ops.embedding import embedding
 from jax_embag._ops.embedding_bag import embedding_bag
 from jax_embag._ops.multi_embedding import multi_embedding
-from jax_embag._options import check_options, flag, float_type
+from jax_embag._options import check_options
+from jax_embag._scalars import flag, float_type
 from jax_embag._types import ArrayInput
 
 _ROW_OPTIONS = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq")

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jax_embag._limits import check_limits
-from jax_embag._options import MODES, choice, integer
+from jax_embag._options import MODES
+from jax_embag._scalars import choice, integer
 
 Shape = tuple[int, int]
 SINGLE = "embedding"
@@ -66,6 +67,11 @@ class TableSpec:
         mode: "sum", "mean", "sqrtn" or "max".
         feature_names: the features that are looked up in it. By default there is one, which has
             the table's name.
+
+    Example:
+        >>> import jax_embag as je
+        >>> je.TableSpec(1000, 16, feature_names=["seen", "bought"]).feature_names
+        ('seen', 'bought')
     """
 
     num_embeddings: int

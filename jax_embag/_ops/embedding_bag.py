@@ -13,8 +13,9 @@ from jax_embag._bags import Bags, saturated_int32
 from jax_embag._jit import always_jit
 from jax_embag._limits import check_limits
 from jax_embag._ops import gradients, matrices
-from jax_embag._options import Options, check_options, flag
+from jax_embag._options import Options, check_options
 from jax_embag._promotion import canonical, is_integer, product_type, sum_type
+from jax_embag._scalars import flag
 from jax_embag._types import AnyArray, ArrayInput, DType
 
 

@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_embag import _mesh, _values
-from jax_embag._backends.matrix import BagMatrix
+from jax_embag._backends.matrix import BagMatrix, kernel_ids
 from jax_embag._limits import check_limits
 from jax_embag._norms import norm_scales
 from jax_embag._options import Options
 from jax_embag._primitives import statistics, sums
 from jax_embag._primitives.guard import guarded
-from jax_embag._promotion import canonical
 from jax_embag._types import AnyArray, DType, HostArray
 
 
@@ -28,13 +27,6 @@ def check_ids(ids: AnyArray, num_rows: int, poison: bool, used: slice | None = s
         if poison:
             _values.check_in_table(values, num_rows)
     _values.check_fits(values, "indices")
-
-
-def kernel_ids(ids: jax.Array, num_rows: int) -> jax.Array:
-    """The ids as int32 or int64. One that wraps turns negative, and so stays out of range."""
-    small_table = isinstance(num_rows, int) and num_rows <= np.iinfo(np.int32).max
-    narrow = small_table and ids.dtype.itemsize <= 4
-    return ids.astype(np.int32 if narrow else canonical(np.int64))
 
 
 def split_by_first_axis(ids: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import jax
 from jax_embag import _mesh, _values
 from jax_embag._arrays import as_integers, as_tables, describe
 from jax_embag._backends import selection
+from jax_embag._backends.matrix import kernel_ids
 from jax_embag._jit import always_jit
 from jax_embag._limits import check_limits
 from jax_embag._ops import matrices
@@ -72,7 +73,7 @@ def _look_up(tables: list[jax.Array], ids: jax.Array, options: Options, native: 
     one_sample = ids.ndim == 1 and len(tables) > 1
     ids = _mesh.whole(ids) if one_sample else matrices.split_by_first_axis(ids)
     for height in heights:
-        ids = matrices.kernel_ids(ids, height)
+        ids = kernel_ids(ids, height)
     if options.poison:
         ids = guarded_fields(ids, heights)
     samples = ids.shape if len(tables) == ids.ndim == 1 else ids.shape[:-1]

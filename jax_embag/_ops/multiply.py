@@ -20,6 +20,10 @@ def multiply(a: ArrayInput, b: ArrayInput) -> jax.Array:
     gradient's sum over broadcast axes run in at least float32 and are rounded once. JAX's strict
     dtype and rank promotion do not apply to it.
 
+    Args:
+        a: floats, integers or bools.
+        b: the same, of a shape that broadcasts with `a`'s.
+
     Example:
         >>> import jax.numpy as jnp
         >>> import jax_embag as je

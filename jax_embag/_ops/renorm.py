@@ -9,10 +9,11 @@ from jax_embag._backends import selection
 from jax_embag._jit import always_jit
 from jax_embag._norms import norm_scales, row_norms
 from jax_embag._ops import matrices
-from jax_embag._options import Options, check_options, positive
+from jax_embag._options import Options, check_options
 from jax_embag._primitives import sums
 from jax_embag._primitives.rows import put_rows
 from jax_embag._promotion import sum_type
+from jax_embag._scalars import positive
 from jax_embag._types import ArrayInput
 
 

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_embag import _mesh
-from jax_embag._backends.matrix import BagMatrix
-from jax_embag._limits import check_limits
+from jax_embag._backends.matrix import NO_ROW, BagMatrix
+from jax_embag._limits import check_limits, fits_int32
 from jax_embag._primitives.roles import Role
 from jax_embag._primitives.rules import batch_size, to_front
 from jax_embag._promotion import canonical
 
-_PADDING = -1
 _BAD = -2
 
 
@@ -33,7 +32,7 @@ def batch(
     matrix_axes, *operand_axes = tree.unflatten(axes)
     batched = jax.tree.map(functools.partial(to_front, size=size), matrix, matrix_axes)
 
-    stack_tables = kernel.mixes_bags or Role.TABLE in kernel.results
+    stack_tables = kernel.needs_all_bags
     _refuse_stacks_of_split_rows(kernel, matrix, operands, operand_axes)
     outer: _mesh.Axes = ()
     if batched.offsets is not None:  # Ragged bags are gathered, and their results split again.
@@ -108,9 +107,9 @@ def _with_neutral_padding(batched: BagMatrix, num_rows: int, stack_tables: bool)
     """Renames the ids that do not count, so that none can be taken for another element's row."""
     ids = batched.ids
     if stack_tables:
-        if not isinstance(num_rows, int) or num_rows > np.iinfo(np.int32).max:
+        if not fits_int32(num_rows):
             ids = ids.astype(canonical(np.int64))
         ids += jax.lax.broadcasted_iota(ids.dtype, ids.shape, 0) * batched.num_rows
-    ids = jnp.where(jax.vmap(BagMatrix.counting)(batched), ids, _PADDING)
+    ids = jnp.where(jax.vmap(BagMatrix.counting)(batched), ids, NO_ROW)
     ids = jnp.where(jax.vmap(BagMatrix.bad)(batched), _BAD, ids)
-    return batched.replace(ids=ids, num_rows=num_rows, padding=_PADDING)
+    return batched.replace(ids=ids, num_rows=num_rows, padding=NO_ROW)

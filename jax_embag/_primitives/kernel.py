@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jax_embag import _compat, _mesh
@@ -15,7 +14,7 @@ from jax_embag._backends import selection
 from jax_embag._backends.matrix import BagMatrix
 from jax_embag._primitives import folding, shards
 from jax_embag._primitives.roles import Role
-from jax_embag._primitives.rules import lower_by_platform, run_eagerly
+from jax_embag._primitives.rules import new_primitive
 
 Operands = Sequence[Any]
 
@@ -28,7 +27,7 @@ class Kernel:
         name: the primitive's name, after `jax_embag_`.
         operands: the role of each operand. The first gives the width.
         results: the role of each result. Their type is the `dtype` parameter, or else int32.
-        pure: the implementation in plain JAX.
+        pure: the implementation in pure JAX.
         native: the implementation as an FFI call, if there is one. It takes a `Platform` first.
         on_shards: runs the implementation on one shard of the table, and combines the results.
         mixes_bags: whether an id's result depends on the other bags, which under `vmap` must
@@ -44,12 +43,13 @@ class Kernel:
     mixes_bags: bool = False
 
     def __post_init__(self) -> None:
-        self.primitive = primitive = Primitive(f"jax_embag_{self.name}")
-        primitive.multiple_results = True
-        primitive.def_impl(functools.partial(run_eagerly, primitive))
-        primitive.def_abstract_eval(self._result_avals)
-        batching.primitive_batchers[primitive] = functools.partial(folding.batch, self)
-        lower_by_platform(primitive, self._implement)
+        self.primitive = new_primitive(self.name, self._result_avals, self._implement)
+        batching.primitive_batchers[self.primitive] = functools.partial(folding.batch, self)
+
+    @property
+    def needs_all_bags(self) -> bool:
+        """Whether its bags cannot be worked on apart, since all of them add to a result."""
+        return self.mixes_bags or Role.TABLE in self.results
 
     def __call__(self, matrix: BagMatrix, *operands: jax.Array | None, **params: Any) -> Any:
         results = self.bind(matrix, operands, params)
@@ -139,7 +139,7 @@ class Kernel:
             return jax.tree.leaves(function(matrix, *operands, **params))
 
         outer = self._layout(mesh, matrix, operands)
-        inner = outer.for_kernels(self.mixes_bags or Role.TABLE in self.results)
+        inner = outer.for_kernels(self.needs_all_bags)
         results = _mesh.on_each_shard(
             lambda *own: jax.tree.leaves(
                 self.on_shards(inner, function, *tree.unflatten(own), **params)

@@ -11,17 +11,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jax_embag import _compat, _mesh
 from jax_embag._backends import native_runs, selection
-from jax_embag._primitives.rules import lower_by_platform, run_eagerly
+from jax_embag._primitives.rules import new_primitive
 
 
 def one_after(arrays: Sequence[jax.Array]) -> jax.Array:
     """A float32 1 that is ready only once the arrays are."""
-    one: jax.Array = _after_p.bind(*arrays, native=selection.use_native())
+    one: jax.Array = _after_p.bind(*arrays, native=selection.use_native())[0]
     return one
 
 
@@ -35,13 +34,12 @@ def _lower(platform: str | None, *arrays: jax.Array, native: bool) -> Sequence[j
 
 
 def _jvp(arrays: Any, _: Any, **params: Any) -> Any:
-    one = _after_p.bind(*arrays, **params)
-    return one, ad.Zero(jax.typeof(one).to_tangent_aval())
+    (one,) = _after_p.bind(*arrays, **params)
+    return [one], [ad.Zero(jax.typeof(one).to_tangent_aval())]
 
 
-_after_p = Primitive("jax_embag_after")
-_after_p.def_impl(functools.partial(run_eagerly, _after_p))
-_after_p.def_abstract_eval(lambda x, *_, **__: _compat.result_aval(x, (), np.dtype(np.float32)))
+_after_p = new_primitive(
+    "after", lambda x, *_, **__: [_compat.result_aval(x, (), np.dtype(np.float32))], _lower
+)
 ad.primitive_jvps[_after_p] = _jvp
-batching.primitive_batchers[_after_p] = lambda xs, _, **p: (_after_p.bind(*xs, **p), None)
-lower_by_platform(_after_p, _lower)
+batching.primitive_batchers[_after_p] = lambda xs, _, **p: (_after_p.bind(*xs, **p), [None])

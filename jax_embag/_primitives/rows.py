@@ -23,7 +23,7 @@ def _scatter(table: jax.Array, ids: jax.Array, rows: jax.Array, *, native: bool)
     return [table.at[targets[:, 0]].set(rows, mode="drop") if table.size else table]
 
 
-def _put(on: Platform, table: jax.Array, ids: jax.Array, rows: jax.Array) -> Arrays:
+def _put(on: Platform, _: Any, table: jax.Array, ids: jax.Array, rows: jax.Array) -> Arrays:
     return [native_kernels.put_rows(on, _matrix(table, ids, True), table, rows)]
 
 

@@ -14,6 +14,18 @@ from jax_embag import _compat
 from jax_embag._jit import always_jit
 
 
+def new_primitive(
+    name: str, result_avals: Callable[..., Any], implement: Callable[..., Sequence[jax.Array]]
+) -> Primitive:
+    """One with a list of results, which `lower_by_platform` lowers, and which compiles if eager."""
+    primitive = Primitive(f"jax_embag_{name}")
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(run_eagerly, primitive))
+    primitive.def_abstract_eval(result_avals)
+    lower_by_platform(primitive, implement)
+    return primitive
+
+
 def run_eagerly(primitive: Primitive, *arrays: jax.Array, **params: Any) -> Any:
     return _bind_compiled(primitive, tuple(params.items()), *arrays)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_embag import _compat, _mesh
-from jax_embag._backends import native, native_runs, pure, pure_runs, rules, selection
+from jax_embag._backends import arithmetic, native, native_runs, pure, pure_runs, selection
 from jax_embag._backends.factors import Entries, Runs
 from jax_embag._backends.platforms import Platform
 from jax_embag._primitives.shards import norm_over_shards
@@ -28,8 +28,8 @@ def _routine(
     def in_jax(*leaves: Any, tree: Any, native: bool, **params: Any) -> Arrays:
         return jax.tree.leaves(reference(*tree.unflatten(leaves), **params))
 
-    def natively(on: Platform, *leaves: Any, tree: Any, **params: Any) -> Arrays:
-        return jax.tree.leaves(kernel(on, *tree.unflatten(leaves), **params))
+    def natively(on: Platform, results: Any, *leaves: Any, tree: Any, **params: Any) -> Arrays:
+        return jax.tree.leaves(kernel(on, results, *tree.unflatten(leaves), **params))
 
     shortcut = Shortcut(name, in_jax, natively, result_types)
 
@@ -92,7 +92,7 @@ def sort(entries: Entries, num_rows: int) -> Runs:
     if split is None:
         sorted_ = _sort_rows(entries.keys, carried, num_rows)
     else:
-        height = num_rows // split.count
+        height = num_rows // split.num_shards
 
         def sort_own(keys: jax.Array, carried: Any) -> Any:
             own = keys - _mesh.first_of_shard(split.rows, height, np.uint32)  # The rest wrap.
@@ -121,7 +121,7 @@ def _sort_rows(keys: jax.Array, carried: Any, num_rows: int) -> Arrays:
     return _sort(keys, *carried, num_rows=num_rows, capacity=jax.core.min_dim(keys.size, num_rows))
 
 
-def row_norms(runs: Runs) -> jax.Array:
+def run_norms(runs: Runs) -> jax.Array:
     """`[R]`; the 2-norm of each run's scaled sum, and zeros for unused runs."""
     # Without the scales, XLA sees that clipping and the optimizer after it make the same call.
     unscaled = runs.replace(scales=None)
@@ -130,14 +130,14 @@ def row_norms(runs: Runs) -> jax.Array:
     else:
         columns = runs.split.columns
         (norms,) = unscaled.on_shards(
-            lambda own: norm_over_shards(row_norms(own), columns, 2.0), (), [1]
+            lambda own: norm_over_shards(run_norms(own), columns, 2.0), (), [1]
         )
     if runs.scales is None:
         return norms
     return jnp.where(runs.in_use(), norms * abs(runs.scales), 0)
 
 
-def row_sums(runs: Runs) -> jax.Array:
+def run_sums(runs: Runs) -> jax.Array:
     """`[R, D]`; each run's scaled sum, and zeros for unused runs."""
     return (runs.on_shards(_run_sums, (), [2]) if runs.split else _run_sums(runs))[0]
 
@@ -154,8 +154,10 @@ def add_runs(runs: Runs, table: jax.Array, decay: Any = None, seed: Any = None) 
     def add_own(runs: Runs, table: jax.Array, decay: Any, seed: Any) -> Arrays:
         if seed is not None:
             if split.columns:  # A shard numbers its columns from 0, so it needs a seed of its own.
-                seed = rules.draw(seed, jax.lax.axis_index(split.columns))
-            seed = rules.advanced(seed, _mesh.first_of_shard(split.rows, len(table), np.uint32))
+                seed = arithmetic.draw(seed, jax.lax.axis_index(split.columns))
+            seed = arithmetic.advanced(
+                seed, _mesh.first_of_shard(split.rows, len(table), np.uint32)
+            )
         return _add_runs(runs, table, decay, seed)
 
     return runs.on_shards(add_own, (table, decay, seed), [table.ndim])[0]
@@ -164,7 +166,7 @@ def add_runs(runs: Runs, table: jax.Array, decay: Any = None, seed: Any = None) 
 def take_steps(
     rule: str, runs: Runs, states: Sequence[jax.Array], constants: jax.Array
 ) -> tuple[Runs, Arrays]:
-    """Applies one of `rules.RULES` to the touched rows. Gives the steps and the new states."""
+    """Applies one of `arithmetic.RULES` to the touched rows. Gives the steps and the new states."""
     take = functools.partial(_take_steps, rule=rule)
     if runs.split is None:
         *new_states, steps = take(runs, states, constants)

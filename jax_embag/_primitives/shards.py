@@ -14,13 +14,11 @@ import numpy as np
 
 from jax_embag import _mesh
 from jax_embag._backends import pure
-from jax_embag._backends.matrix import BagMatrix
+from jax_embag._backends.matrix import NO_ROW, BagMatrix
 from jax_embag._mesh import Axes, Spec
 from jax_embag._norms import row_norms
 from jax_embag._primitives.roles import Role
 from jax_embag._types import DType
-
-_PADDING = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +59,8 @@ class Layout:
         """The matrix for this device's rows. Other ids are padding, and no bag is poisoned."""
         height = matrix.num_rows // _mesh.count(self.mesh, self.rows)
         ids = matrix.ids - _mesh.first_of_shard(self.rows, height, matrix.ids.dtype)
-        ids = jnp.where(matrix.counting() & (ids >= 0) & (ids < height), ids, _PADDING)
-        return matrix.replace(ids=ids, num_rows=height, padding=_PADDING, poison=False)
+        ids = jnp.where(matrix.counting() & (ids >= 0) & (ids < height), ids, NO_ROW)
+        return matrix.replace(ids=ids, num_rows=height, padding=NO_ROW, poison=False)
 
 
 # The rules below take a layout, a kernel for one device, and that kernel's arguments.

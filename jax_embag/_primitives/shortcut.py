@@ -5,15 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jax_embag import _compat
 from jax_embag._backends import selection
 from jax_embag._primitives.rules import (
     jvp_of_perturbed,
-    lower_by_platform,
-    run_eagerly,
+    new_primitive,
     with_defaults,
 )
 from jax_embag._types import Arrays
@@ -27,7 +25,7 @@ class Shortcut:
     Args:
         name: the primitive's name, after `jax_embag_`.
         reference: takes the arrays, `native` and the params.
-        native: takes a `Platform`, the arrays and the params.
+        native: takes a `Platform`, the results' types, the arrays and the params.
         result_types: takes the arrays' types and the params, and gives (shape, dtype) pairs.
     """
 
@@ -39,14 +37,10 @@ class Shortcut:
         result_types: Callable[..., Sequence[tuple[Any, Any]]],
     ) -> None:
         self._reference, self._native, self._result_types = reference, native, result_types
-        self.primitive = primitive = Primitive(f"jax_embag_{name}")
-        primitive.multiple_results = True
-        primitive.def_impl(functools.partial(run_eagerly, primitive))
-        primitive.def_abstract_eval(self._result_avals)
+        self.primitive = primitive = new_primitive(name, self._result_avals, self._implement)
         ad.primitive_jvps[primitive] = self.jvp
         ad.primitive_transposes[primitive] = self._transpose
         batching.primitive_batchers[primitive] = self.batch
-        lower_by_platform(primitive, self._implement)
 
     def __call__(self, *arrays: jax.Array, **params: Any) -> Arrays:
         results: Arrays = self.primitive.bind(*_compat.vary_together(list(arrays)), **params)
@@ -72,5 +66,6 @@ class Shortcut:
         self, platform: str | None, *arrays: jax.Array, native: bool, **params: Any
     ) -> Arrays:
         if native and (on := selection.kernels_for(platform)):
-            return self._native(on, *arrays, **params)
+            types = self._result_types(*arrays, native=native, **params)
+            return self._native(on, [jax.ShapeDtypeStruct(*t) for t in types], *arrays, **params)
         return self._reference(*arrays, native=False, **params)

@@ -68,7 +68,7 @@ def of_maxima(matrix: BagMatrix, cotangent: jax.Array, winners: jax.Array) -> En
 
 def _of_split_runs(runs: Runs, split: Split, num_rows: int) -> Entries:
     def of_shard(own: Runs) -> Any:
-        part = of_whole_table(of_runs(own, num_rows), split.rows, num_rows // split.count)
+        part = of_whole_table(of_runs(own, num_rows), split.rows, num_rows // split.num_shards)
         before = (
             0
             if own.offsets is not None

@@ -14,16 +14,16 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jax_embag import _compat, _mesh
 from jax_embag._backends.factors import Entries
-from jax_embag._ops import fields
+from jax_embag._primitives import fields
 from jax_embag._sparse import entries, lookups
 from jax_embag._sparse.analysis import SUMS_OVER_DEVICES, Makeup, Program
 
-Arrays = Sequence[Any]
+Values = Sequence[Any]
 # By result. The entries that a result takes over from the program's inputs are left out.
 Found = dict[int, list[Entries]]
 
 
-def evaluate(program: Program, wanted: Sequence[int], *inputs: Any) -> tuple[Arrays, Found]:
+def evaluate(program: Program, wanted: Sequence[int], *inputs: Any) -> tuple[Values, Found]:
     jaxpr = program.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *inputs], strict=True))
 
@@ -83,7 +83,7 @@ def _of_all_devices(parts: list[Entries], axes: Any) -> Entries:
     return entries.unstack(jax.tree.map(gather, entries.join(parts)))
 
 
-def _lookup(eqn: JaxprEqn, _: Any, wanted: list[int], operands: Arrays) -> tuple[Arrays, Found]:
+def _lookup(eqn: JaxprEqn, _: Any, wanted: list[int], operands: Values) -> tuple[Values, Found]:
     lookup = lookups.recognise(eqn)
     assert lookup is not None
     # Devices exchange ids and cotangents here. A dense operand is never read, and so not moved.
@@ -96,18 +96,18 @@ def _lookup(eqn: JaxprEqn, _: Any, wanted: list[int], operands: Arrays) -> tuple
     return results, {k: [parts[k]] for k in wanted}
 
 
-def _call(eqn: JaxprEqn, inner: list[Program], wanted: list[int], operands: Arrays) -> Any:
+def _call(eqn: JaxprEqn, inner: list[Program], wanted: list[int], operands: Values) -> Any:
     # Without its barrier, XLA would merge what `remat` recomputes with the forward pass.
     if eqn.params.get("differentiated") and eqn.params.get("prevent_cse"):
         operands = jax.lax.optimization_barrier(list(operands))
     return evaluate(inner[0], wanted, *operands)
 
 
-def _scan(eqn: JaxprEqn, inner: list[Program], wanted: list[int], operands: Arrays) -> Any:
+def _scan(eqn: JaxprEqn, inner: list[Program], wanted: list[int], operands: Values) -> Any:
     num_consts, num_carry = _compat.scan_layout(eqn)
     consts, rest = operands[:num_consts], operands[num_consts:]
 
-    def body(carry: Arrays, slices: Arrays) -> Any:
+    def body(carry: Values, slices: Values) -> Any:
         results, found = evaluate(inner[0], wanted, *consts, *carry, *slices)
         return results[:num_carry], (results[num_carry:], found)
 
@@ -116,7 +116,7 @@ def _scan(eqn: JaxprEqn, inner: list[Program], wanted: list[int], operands: Arra
     return [*carry, *stacked], {k: [*map(entries.unstack, parts)] for k, parts in found.items()}
 
 
-def _cond(_: JaxprEqn, inner: list[Program], wanted: list[int], operands: Arrays) -> Any:
+def _cond(_: JaxprEqn, inner: list[Program], wanted: list[int], operands: Values) -> Any:
     index, *inputs = operands
     runs = [functools.partial(evaluate, branch, wanted, *inputs) for branch in inner]
     types = [jax.eval_shape(run)[1] for run in runs]
@@ -131,7 +131,7 @@ def _cond(_: JaxprEqn, inner: list[Program], wanted: list[int], operands: Arrays
     return results, {k: [part for branch in found for part in branch[k]] for k in wanted}
 
 
-def _shard_map(eqn: JaxprEqn, inner: list[Program], wanted: list[int], operands: Arrays) -> Any:
+def _shard_map(eqn: JaxprEqn, inner: list[Program], wanted: list[int], operands: Values) -> Any:
     specs = eqn.params["out_specs"]
 
     def body(*shards: jax.Array) -> Any:

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax_embag import _compat
 from jax_embag._arrays import describe, is_traced
 from jax_embag._backends.split import Split
-from jax_embag._options import flag, integer
 from jax_embag._primitives.ordering import one_after
 from jax_embag._promotion import FLOAT_TYPES, is_float
+from jax_embag._scalars import flag, integer
 from jax_embag._sparse import entries, sparse_rows, warning
 from jax_embag._sparse.analysis import Program
 from jax_embag._sparse.evaluation import evaluate

@@ -11,9 +11,8 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jax_embag._backends.factors import Entries
-from jax_embag._ops import fields
-from jax_embag._ops.matrices import kernel_ids
-from jax_embag._primitives import maxima, sums
+from jax_embag._backends.matrix import kernel_ids
+from jax_embag._primitives import fields, maxima, sums
 from jax_embag._sparse import entries
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from jax_embag import _compat, _mesh, _values
 from jax_embag._arrays import as_floats, as_integers, describe, is_traced
 from jax_embag._backends.factors import Entries, Runs
+from jax_embag._backends.matrix import kernel_ids
 from jax_embag._backends.split import Split
 from jax_embag._limits import check_limits
-from jax_embag._ops.matrices import kernel_ids
-from jax_embag._options import integer
 from jax_embag._primitives import runs as kernels
-from jax_embag._promotion import canonical, common_type, is_float, is_integer, sum_type
+from jax_embag._promotion import canonical, common_type, is_real, sum_type
+from jax_embag._scalars import integer
 from jax_embag._sparse import entries, touched
 from jax_embag._sparse.tripwire import Tripwire
 from jax_embag._types import ArrayInput, DType
@@ -96,10 +96,12 @@ class SparseRows:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The table's, after the leading axes of a stack from `scan` or `vmap`."""
         return (*self._stack, *self._shape)
 
     @property
     def ndim(self) -> int:
+        """The length of `shape`."""
         return len(self.shape)
 
     @property
@@ -123,7 +125,7 @@ class SparseRows:
         if self._stack:
             return jax.vmap(SparseRows.rows)(_mesh.whole(self))
         runs = _runs_split(self, None)
-        values = kernels.row_sums(runs).reshape(runs.rows.size, *self._shape[1:])
+        values = kernels.run_sums(runs).reshape(runs.rows.size, *self._shape[1:])
         return touched.ids(runs, self._shape[0]), values.astype(self._dtype)
 
     def sum(self, axis: int) -> "SparseRows":
@@ -183,7 +185,7 @@ class SparseRows:
         raise TypeError(f"{self} is not an array. To get one, use todense().")
 
     def __repr__(self) -> str:
-        return f"SparseRows({self._dtype}[{', '.join(map(str, self.shape))}])"
+        return f"SparseRows({describe(self)})"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         names = ("_tripwire", "_form", "_seed")
@@ -224,7 +226,7 @@ class SparseRows:
 
     def _as_scalar(self, value: Any) -> jax.Array:
         dtype = getattr(value, "dtype", None)
-        real = dtype is not None and (is_float(dtype) or is_integer(dtype) or dtype == np.bool_)
+        real = dtype is not None and is_real(dtype)
         if not (isinstance(value, int | float) or (real and value.shape == ())):
             got = describe(value) if real else type(value).__name__
             raise TypeError(
@@ -243,24 +245,24 @@ class SparseRows:
         return result
 
 
-def _changed(rows: SparseRows, **fields: Any) -> SparseRows:
+def _changed(sparse: SparseRows, **fields: Any) -> SparseRows:
     result = object.__new__(SparseRows)
     for name in SparseRows.__slots__:
-        setattr(result, name, fields.get(name, getattr(rows, name)))
+        setattr(result, name, fields.get(name, getattr(sparse, name)))
     return result
 
 
-def _checked_form(rows: SparseRows) -> Form:
-    require_single(rows)
+def _checked_form(sparse: SparseRows) -> Form:
+    require_single(sparse)
     # The stored rows now have a reader, which only their use in the sum orders before its write.
-    rows._decayed = None
-    factor = rows._tripwire.verdict()
-    return rows._form if factor is None else rows._form.scaled(factor)
+    sparse._decayed = None
+    factor = sparse._tripwire.verdict()
+    return sparse._form if factor is None else sparse._form.scaled(factor)
 
 
-def _entries_of(rows: SparseRows) -> Entries:
-    form = _checked_form(rows)
-    return form if isinstance(form, Entries) else entries.of_runs(form, rows._shape[0])
+def _entries_of(sparse: SparseRows) -> Entries:
+    form = _checked_form(sparse)
+    return form if isinstance(form, Entries) else entries.of_runs(form, sparse._shape[0])
 
 
 def make(
@@ -271,57 +273,57 @@ def make(
     return SparseRows.tree_unflatten((shape, dtype), (Tripwire.new(), form, seed))
 
 
-def require_single(rows: SparseRows) -> None:
-    if rows._stack:
+def require_single(sparse: SparseRows) -> None:
+    if sparse._stack:
         raise ValueError(
-            f"{rows} is a stack of gradients from vmap or scan. Add them up with sum(0), or use "
+            f"{sparse} is a stack of gradients from vmap or scan. Add them up with sum(0), or use "
             "them inside vmap."
         )
 
 
-def runs_of(rows: SparseRows) -> Runs:
+def runs_of(sparse: SparseRows) -> Runs:
     """Sorts the entries, unless that has been done."""
-    form = _checked_form(rows)
-    return form if isinstance(form, Runs) else kernels.sort(form, rows._shape[0])
+    form = _checked_form(sparse)
+    return form if isinstance(form, Runs) else kernels.sort(form, sparse._shape[0])
 
 
-def runs_for(rows: SparseRows, table: Any) -> Runs:
+def runs_for(sparse: SparseRows, table: Any) -> Runs:
     """The runs, split as this table or state is. A vector says nothing of the columns."""
-    own, split = rows._form.split, Split.of(table)
-    if own and jnp.ndim(table) < len(rows._shape) and own.rows == (split.rows if split else ()):
+    own, split = sparse._form.split, Split.of(table)
+    if own and jnp.ndim(table) < len(sparse._shape) and own.rows == (split.rows if split else ()):
         split = own
-    return _runs_split(rows, split)
+    return _runs_split(sparse, split)
 
 
-def _runs_split(rows: SparseRows, split: Split | None) -> Runs:
-    if rows._form.split == split:
-        return runs_of(rows)
-    return kernels.sort(_entries_of(rows).replace(split=split), rows._shape[0])
+def _runs_split(sparse: SparseRows, split: Split | None) -> Runs:
+    if sparse._form.split == split:
+        return runs_of(sparse)
+    return kernels.sort(_entries_of(sparse).replace(split=split), sparse._shape[0])
 
 
-def with_runs(rows: SparseRows, runs: Runs) -> SparseRows:
-    return make(runs, rows._shape, rows._dtype, rows._seed)
+def with_runs(sparse: SparseRows, runs: Runs) -> SparseRows:
+    return make(runs, sparse._shape, sparse._dtype, sparse._seed)
 
 
-def in_order(rows: SparseRows) -> SparseRows:
+def in_order(sparse: SparseRows) -> SparseRows:
     """The same value, sorted, so that its later users need not sort it again."""
-    return _changed(rows, _form=runs_of(rows))
+    return _changed(sparse, _form=runs_of(sparse))
 
 
-def with_seed(rows: SparseRows, seed: jax.Array) -> SparseRows:
-    require_single(rows)
-    return _changed(rows, _seed=seed)
+def with_seed(sparse: SparseRows, seed: jax.Array) -> SparseRows:
+    require_single(sparse)
+    return _changed(sparse, _seed=seed)
 
 
-def with_decay(rows: SparseRows, table: Any, rate: Any) -> SparseRows:
+def with_decay(sparse: SparseRows, table: Any, rate: Any) -> SparseRows:
     """Adds `rate` times the table's touched rows.
 
     The result holds a row for each run. If its only use is to be added to that same table, the
     cheaper way is taken instead, and `jit` never computes those rows.
     """
-    runs = runs_for(rows, table)
+    runs = runs_for(sparse, table)
     rate = jnp.asarray(rate, runs.values.dtype)
-    values = kernels.row_sums(runs) + rate * touched.get(runs, table, runs.values.dtype)
-    result = with_runs(rows, runs.holding(values))
+    values = kernels.run_sums(runs) + rate * touched.get(runs, table, runs.values.dtype)
+    result = with_runs(sparse, runs.holding(values))
     result._decayed = _Decayed(runs, rate, table)
     return result

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jax_embag import _mesh
 from jax_embag._backends import selection
 from jax_embag._backends.factors import Runs
-from jax_embag._backends.matrix import BagMatrix
-from jax_embag._ops.matrices import kernel_ids
+from jax_embag._backends.matrix import BagMatrix, kernel_ids
 from jax_embag._primitives import sums
 from jax_embag._primitives.rows import put_rows
 from jax_embag._promotion import FLOAT_TYPES

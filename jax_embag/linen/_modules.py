@@ -11,7 +11,7 @@ from flax.core import FrozenDict
 from jax_embag._layers import base, specs
 from jax_embag._layers.sources import Initializer, standard_normal
 from jax_embag._layers.specs import TableSpec
-from jax_embag._options import float_type, plain
+from jax_embag._scalars import float_type, plain
 
 
 class _Module(base.Layer, nn.Module):
@@ -76,7 +76,14 @@ class EmbeddingBag(base.EmbeddingBagLayer, _RowOptions):
 
 
 class Embedding(base.EmbeddingLayer, _RowOptions):
-    """A table, `embedding`, and `jax_embag.embedding` over it."""
+    """A table, `embedding`, and `jax_embag.embedding` over it.
+
+    Example:
+        >>> import jax
+        >>> import jax_embag as je
+        >>> je.linen.Embedding(1000, 16).init_with_output(jax.random.key(0), [4, 1])[0].shape
+        (2, 16)
+    """
 
     num_embeddings: int
     features: int
@@ -88,6 +95,13 @@ class MultiEmbedding(base.MultiEmbeddingLayer, _Module):
     """Tables `embedding_0`, `embedding_1`, ..., and `jax_embag.multi_embedding` over them.
 
     For the packed matrix, call `layer.apply(variables, method="to_packed")`.
+
+    Example:
+        >>> import jax
+        >>> import jax_embag as je
+        >>> layer = je.linen.MultiEmbedding([12, 50], [2, 8])
+        >>> layer.init_with_output(jax.random.key(0), [[11, 3]])[0].shape
+        (1, 10)
     """
 
     embedding_sizes: Sequence[int]
@@ -104,7 +118,15 @@ class MultiEmbedding(base.MultiEmbeddingLayer, _Module):
 
 
 class EmbeddingBagCollection(base.CollectionLayer, _RowOptions):
-    """A table `embedding_<name>` for each `TableSpec`, pooled for each of its features."""
+    """A table `embedding_<name>` for each `TableSpec`, pooled for each of its features.
+
+    Example:
+        >>> import jax
+        >>> import jax_embag as je
+        >>> layer = je.linen.EmbeddingBagCollection({"items": je.TableSpec(1000, 16)})
+        >>> layer.init_with_output(jax.random.key(0), {"items": [[4, 1]]})[0]["items"].shape
+        (1, 16)
+    """
 
     tables: Mapping[str, TableSpec]
 

@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 
 from jax_embag import _compat
-from jax_embag._options import flag, integer
+from jax_embag._scalars import flag, integer
 from jax_embag._sparse import grad
 
 _Argnum = int | nnx.DiffState

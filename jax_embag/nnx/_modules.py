@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jax_embag._layers import base, specs
 from jax_embag._layers.sources import Initializer, standard_normal
 from jax_embag._layers.specs import TableSpec
-from jax_embag._options import plain
+from jax_embag._scalars import plain
 
 
 class _Module(base.Layer, nnx.Module):
@@ -74,7 +74,13 @@ class EmbeddingBag(base.EmbeddingBagLayer, _Module):
 
 
 class Embedding(base.EmbeddingLayer, _Module):
-    """A table, `embedding`, and `jax_embag.embedding` over it. See `EmbeddingBag`'s arguments."""
+    """A table, `embedding`, and `jax_embag.embedding` over it. See `EmbeddingBag`'s arguments.
+
+    Example:
+        >>> import jax_embag as je
+        >>> je.nnx.Embedding.from_pretrained([[1.0, 10.0], [2.0, 20.0]])([1]).tolist()
+        [[2.0, 20.0]]
+    """
 
     embedding: nnx.Param[Any]
 
@@ -104,6 +110,12 @@ class MultiEmbedding(base.MultiEmbeddingLayer, _Module):
     Args:
         embedding_sizes: each table's rows.
         embedding_dims: each table's width, or one width for all. For the rest, see `EmbeddingBag`.
+
+    Example:
+        >>> from flax import nnx
+        >>> import jax_embag as je
+        >>> je.nnx.MultiEmbedding([12, 50], [2, 8], rngs=nnx.Rngs(0))([[11, 3]]).shape
+        (1, 10)
     """
 
     def __init__(

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from jax_embag import _mesh
-from jax_embag._options import hyperparameter
 from jax_embag._primitives import runs as kernels
+from jax_embag._scalars import hyperparameter
 from jax_embag._sparse.sparse_rows import runs_for, with_runs
-from jax_embag.optim import _leaves
+from jax_embag.optim import _leaves, _parts
 
 
 def adagrad(
@@ -58,8 +58,8 @@ def adagrad(
         steps, squares = _leaves.map_rule(rule, updates, state.sum_of_squares)
         return steps, optax.ScaleByRssState(squares)
 
-    return _leaves.in_float32_or_wider(
-        optax.GradientTransformation(init, update), _leaves.scale_by_rate(learning_rate)
+    return _parts.in_float32_or_wider(
+        optax.GradientTransformation(init, update), _parts.scale_by_rate(learning_rate)
     )
 
 
@@ -123,13 +123,13 @@ def rowwise_adagrad(
             m += jnp.sum(gradient**2, axis=others) / width
             return gradient * jnp.expand_dims(factors(m), others), m
         runs = runs_for(gradient, m).astype(m.dtype)
-        m, touched = kernels.accumulate(runs, kernels.row_norms(runs) ** 2 / width, m)
+        m, touched = kernels.accumulate(runs, kernels.run_norms(runs) ** 2 / width, m)
         return with_runs(gradient, runs.scaled(factors(touched))), m
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         steps, m = _leaves.map_rule(rule, updates, state.m)
         return steps, RowwiseAdagradState(m)
 
-    return _leaves.in_float32_or_wider(
-        optax.GradientTransformation(init, update), _leaves.scale_by_rate(learning_rate)
+    return _parts.in_float32_or_wider(
+        optax.GradientTransformation(init, update), _parts.scale_by_rate(learning_rate)
     )

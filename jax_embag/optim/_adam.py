@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jax_embag._options import hyperparameter
-from jax_embag.optim import _leaves
+from jax_embag._scalars import hyperparameter
+from jax_embag.optim import _leaves, _parts
 
 
 def _decay_rate(value: Any, name: str) -> Any:
@@ -33,7 +33,7 @@ def adam(
         update = -learning_rate * (direction + weight_decay * parameter)
 
     With a `SparseRows` gradient, only the touched rows and their moments move, and t still counts
-    every step. That is `torch.optim.SparseAdam`, and not what a dense gradient gives.
+    every step. That is the way of `torch.optim.SparseAdam`, and not what a dense gradient gives.
 
     Args:
         learning_rate: a number or a schedule.
@@ -78,8 +78,8 @@ def adam(
         steps, mu, nu = _leaves.map_rule(rule, updates, state.mu, state.nu)
         return steps, optax.ScaleByAdamState(count, mu, nu)
 
-    return _leaves.in_float32_or_wider(
+    return _parts.in_float32_or_wider(
         optax.GradientTransformation(init, update),
-        _leaves.add_decay(weight_decay),
-        _leaves.scale_by_rate(learning_rate),
+        _parts.add_decay(weight_decay),
+        _parts.scale_by_rate(learning_rate),
     )

@@ -13,9 +13,10 @@ from jax_embag._backends.matrix import BagMatrix
 from jax_embag._backends.split import Split
 from jax_embag._jit import always_jit
 from jax_embag._ops import matrices
-from jax_embag._options import Options, check_options, hyperparameter
+from jax_embag._options import Options, check_options
 from jax_embag._primitives import runs
 from jax_embag._promotion import sum_type
+from jax_embag._scalars import hyperparameter
 from jax_embag._sparse import entries
 from jax_embag._types import AnyArray, ArrayInput
 
@@ -170,7 +171,7 @@ def _sparse(
 ) -> SparseWngradUpdate:
     ids, grad = _mesh.whole((ids, grad))
     grad, b, lr, eps = _widen(param, grad, seq_b, lr, eps)
-    matrix = matrices.single_ids(ids, param.shape[0], options, native).replace(poison=False)
+    matrix = matrices.single_ids(ids, param.shape[0], options, native)
     counting = matrix.counting()
     grad = jnp.where(counting, grad.reshape(ids.size, math.prod(param.shape[1:])), 0)
     growth = jnp.sum(grad * (grad / jnp.where(counting.any(), b, 1)))

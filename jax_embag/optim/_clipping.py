@@ -6,20 +6,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jax_embag._options import hyperparameter
-from jax_embag._primitives.runs import row_norms
 from jax_embag._promotion import sum_type
-from jax_embag._sparse.sparse_rows import runs_of
-from jax_embag.optim import _leaves
-
-
-def magnitudes(leaf: Any) -> jax.Array:
-    """Numbers whose squares add up to the leaf's: its elements, or its rows' norms."""
-    return row_norms(runs_of(leaf)) if _leaves.is_sparse(leaf) else jnp.asarray(leaf)
+from jax_embag._scalars import hyperparameter
+from jax_embag.optim import _leaves, _parts
 
 
 def global_norm(tree: Any) -> jax.Array:
     """The 2-norm of all the leaves together, in at least float32. Repeated ids are summed first.
+
+    Args:
+        tree: any pytree of arrays and `SparseRows`.
 
     Example:
         >>> import jax_embag as je
@@ -27,7 +23,7 @@ def global_norm(tree: Any) -> jax.Array:
         >>> float(je.optim.global_norm({"table": gradient, "bias": 4.0}))
         5.0
     """
-    parts = [magnitudes(_leaves.widened(leaf)) for leaf in _leaves.leaves(tree)]
+    parts = [_leaves.magnitudes(_leaves.widened(leaf)) for leaf in _leaves.leaves(tree)]
     dtype = sum_type(*(part.dtype for part in parts))
     return jnp.sqrt(sum((jnp.sum(x.astype(dtype) ** 2) for x in parts), jnp.zeros((), dtype)))
 
@@ -65,6 +61,6 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
 
         return _leaves.map_leaves(clipped, updates), state
 
-    return _leaves.in_float32_or_wider(
+    return _parts.in_float32_or_wider(
         optax.GradientTransformation(lambda _: optax.EmptyState(), update)
     )

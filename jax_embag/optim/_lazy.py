@@ -8,7 +8,7 @@ import optax
 
 from jax_embag import _compat
 from jax_embag._backends.factors import Runs
-from jax_embag._primitives.runs import row_sums
+from jax_embag._primitives.runs import run_sums
 from jax_embag._promotion import is_float
 from jax_embag._sparse import touched
 from jax_embag._sparse.sparse_rows import runs_for, runs_of, with_runs
@@ -60,7 +60,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
             if _leaves.is_sparse(g)
         }
         short = [
-            _as_rows(row_sums(runs[i]), g) if i in runs else _leaves.widened(g)
+            _as_rows(run_sums(runs[i]), g) if i in runs else _leaves.widened(g)
             for i, g in enumerate(gradients)
         ]
         short_params = None

@@ -1,17 +1,15 @@
 """What lets one optimizer take array and `SparseRows` leaves alike."""
 
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from jax_embag import _compat, _mesh
-from jax_embag._backends.rules import RULES
-from jax_embag._options import hyperparameter
+from jax_embag._arrays import describe
+from jax_embag._backends.arithmetic import RULES
 from jax_embag._primitives import runs as kernels
 from jax_embag._promotion import is_float, sum_type
 from jax_embag._sparse import sparse_rows
@@ -61,6 +59,11 @@ def take_step(rule: str, gradient: Any, states: Arrays, constants: jax.Array) ->
     return sparse_rows.with_runs(gradient, steps), *new
 
 
+def magnitudes(leaf: Any) -> jax.Array:
+    """Numbers whose squares add up to the leaf's: its elements, or its rows' norms."""
+    return kernels.run_norms(sparse_rows.runs_of(leaf)) if is_sparse(leaf) else jnp.asarray(leaf)
+
+
 def type_of(leaf: Any) -> DType:
     dtype: DType = leaf.dtype if is_sparse(leaf) else jax.typeof(leaf).dtype
     return dtype
@@ -75,7 +78,7 @@ def check_state(stored: Any, shape: tuple[int, ...], gradient: Any) -> jax.Array
     state = jnp.asarray(stored)
     if state.shape != shape or state.dtype not in (np.float32, np.float64):
         raise ValueError(
-            f"The optimizer's state is {state.dtype}{list(state.shape)}, but a gradient of shape "
+            f"The optimizer's state is {describe(state)}, but a gradient of shape "
             f"{gradient.shape} needs float32 or float64 of shape {shape}. Make it with this "
             "optimizer's init, from the same parameters."
         )
@@ -115,48 +118,3 @@ def keeping_zeros(scaled: Any, gradient: Any) -> Any:
 
 def narrowed(step: Any, gradient: Any) -> Any:
     return step if is_sparse(step) else step.astype(type_of(gradient))
-
-
-def in_float32_or_wider(*parts: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Runs one part, or a chain of several, on widened gradients, and rounds the updates once."""
-    inner = parts[0] if len(parts) == 1 else optax.chain(*parts)
-
-    def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
-        steps, state = inner.update(map_leaves(widened, updates), state, params)
-        return map_leaves(narrowed, steps, updates), state
-
-    return optax.GradientTransformationExtraArgs(inner.init, update)
-
-
-def scale_by_rate(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-    """`optax.scale_by_learning_rate`, with its state."""
-    is_scalar = isinstance(learning_rate, jax.Array | np.ndarray | Real)
-    if not (callable(learning_rate) or (is_scalar and np.ndim(learning_rate) == 0)):
-        raise TypeError(f"learning_rate must be a number or a schedule, but got {learning_rate!r}.")
-    rate = optax.scale_by_learning_rate(learning_rate)
-
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        ones = map_leaves(lambda leaf: jnp.ones((), wide_type(leaf)), updates)
-        factors, state = rate.update(ones, state)
-        return map_leaves(lambda leaf, factor: leaf * factor, updates, factors), state
-
-    return optax.GradientTransformation(rate.init, update)
-
-
-def add_decay(weight_decay: Any) -> optax.GradientTransformation:
-    """Adds `weight_decay` times each parameter, or times its touched rows."""
-    weight_decay = hyperparameter(weight_decay, "weight_decay")
-
-    def decayed(step: Any, param: Any) -> Any:
-        if is_sparse(step):
-            check_param(param, step)
-            return sparse_rows.with_decay(step, param, weight_decay)
-        return step + jnp.asarray(weight_decay, step.dtype) * jnp.asarray(param, step.dtype)
-
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        if isinstance(weight_decay, float) and weight_decay == 0:
-            return updates, state
-        require_params(params, "weight_decay")
-        return map_leaves(decayed, updates, params), state
-
-    return optax.GradientTransformation(lambda _: optax.EmptyState(), update)

@@ -9,9 +9,9 @@ import numpy as np
 import optax
 
 from jax_embag import _compat
-from jax_embag._backends import rules
-from jax_embag._options import integer
+from jax_embag._backends import arithmetic
 from jax_embag._promotion import is_integer
+from jax_embag._scalars import integer
 from jax_embag._sparse.sparse_rows import with_seed
 from jax_embag.optim import _leaves
 
@@ -38,7 +38,7 @@ def _rounded_step(step: Any, param: Any, seed: jax.Array) -> jax.Array:
     shape = math.prod(param.shape[:1]), math.prod(param.shape[1:])
     wide = jnp.broadcast_to(jnp.asarray(step, np.float32), param.shape)
     rows = jnp.arange(shape[0], dtype=np.uint32)
-    new = rules.add_unbiased(param.reshape(shape), wide.reshape(shape), rows, seed)
+    new = arithmetic.add_unbiased(param.reshape(shape), wide.reshape(shape), rows, seed)
     difference = new.reshape(param.shape).astype(np.float32) - param.astype(np.float32)
     return jnp.where(jnp.isfinite(param), difference, wide)
 
@@ -72,15 +72,15 @@ def stochastic_rounding(seed: int | jax.Array) -> optax.GradientTransformation:
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
         steps, tree = _compat.flatten(updates, is_leaf=_leaves.is_sparse)
         targets = steps if params is None else tree.flatten_up_to(params)
-        step_seed = rules.draw(rules.draw(bits, 0), state.step)
+        step_seed = arithmetic.draw(arithmetic.draw(bits, 0), state.step)
         for i, (step, target) in enumerate(zip(list(steps), targets, strict=True)):
             is_narrow = _leaves.type_of(target) in (jnp.bfloat16, jnp.float16)
             # Without the parameters, a float32 update may yet be meant for a 16-bit table.
             if _leaves.is_sparse(step) and (is_narrow or params is None):
-                steps[i] = with_seed(step, rules.draw(step_seed, i))
+                steps[i] = with_seed(step, arithmetic.draw(step_seed, i))
             elif is_narrow:
                 _leaves.require_params(params, "stochastic_rounding")
-                steps[i] = _rounded_step(step, target, rules.draw(step_seed, i))
+                steps[i] = _rounded_step(step, target, arithmetic.draw(step_seed, i))
         return tree.unflatten(steps), StochasticRoundingState(state.step + 1)
 
     return optax.GradientTransformationExtraArgs(

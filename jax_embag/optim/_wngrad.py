@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jax_embag._options import hyperparameter
 from jax_embag._promotion import sum_type
-from jax_embag.optim import _leaves
-from jax_embag.optim._clipping import magnitudes
+from jax_embag._scalars import hyperparameter
+from jax_embag.optim import _leaves, _parts
 
 
 class ScaleByWngradState(NamedTuple):
@@ -45,7 +44,7 @@ def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransfo
 
     def grown(b: jax.Array, gradient: Any) -> Any:
         # g * (g / b) overflows far later than g * g would.
-        parts = map(magnitudes, _leaves.leaves(gradient))
+        parts = map(_leaves.magnitudes, _leaves.leaves(gradient))
         return b + sum(jnp.sum(g * (g / divisor(b, g))).astype(b.dtype) for g in parts)
 
     def update(updates: Any, state: ScaleByWngradState, params: Any = None) -> tuple[Any, Any]:
@@ -61,14 +60,24 @@ def scale_by_wngrad(
 ) -> optax.GradientTransformation:
     """Divides each leaf's gradient by its Wngrad accumulator; `wngrad` without the rate and sign.
 
+        update = g / (b + eps)
+        b += Σg² / (b + eps)
+
     Args:
         initial_accumulator_value: where each leaf's b starts.
         eps: added to b before dividing.
 
     Returns:
         A transformation whose state is a `ScaleByWngradState`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jax_embag as je
+        >>> tx = je.optim.scale_by_wngrad(2.0, eps=0.0)
+        >>> tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))[0].tolist()
+        [1.5, 2.0]
     """
-    return _leaves.in_float32_or_wider(_rule(initial_accumulator_value, eps))
+    return _parts.in_float32_or_wider(_rule(initial_accumulator_value, eps))
 
 
 def wngrad(
@@ -101,6 +110,6 @@ def wngrad(
         >>> updates.tolist(), float(state[0].b)
         ([-1.5, -2.0], 14.5)
     """
-    return _leaves.in_float32_or_wider(
-        _rule(initial_accumulator_value, eps), _leaves.scale_by_rate(learning_rate)
+    return _parts.in_float32_or_wider(
+        _rule(initial_accumulator_value, eps), _parts.scale_by_rate(learning_rate)
     )

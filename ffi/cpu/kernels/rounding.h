@@ -1,7 +1,7 @@
 // Stochastic rounding to the 16-bit types.
 #pragma once
 
-#include "ffi/common/rules.h"
+#include "ffi/common/arithmetic.h"
 #include "ffi/cpu/simd/vector.h"
 
 namespace embag::EMBAG_ISA {

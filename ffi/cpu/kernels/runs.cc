@@ -1,5 +1,5 @@
 // What becomes of each run's sum: a norm, a stored row, an update in place, or an optimizer's step.
-#include "ffi/common/rules.h"
+#include "ffi/common/arithmetic.h"
 #include "ffi/cpu/kernels/fold.h"
 #include "ffi/cpu/kernels/rounding.h"
 #include "ffi/cpu/kernels/run_loop.h"

@@ -1,6 +1,6 @@
 // What becomes of each run's sum: a norm, a stored row, an update in place, or an optimizer's step.
 // Each run has its own row, so threads share nothing, and no sum is stored on the way.
-#include "ffi/common/rules.h"
+#include "ffi/common/arithmetic.h"
 #include "ffi/cuda/kernels/dispatch.cuh"
 #include "ffi/cuda/kernels/reducers.cuh"
 #include "ffi/cuda/kernels/rounding.cuh"

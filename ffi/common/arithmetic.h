@@ -1,5 +1,5 @@
 // The optimizers' arithmetic on one element, or on a vector of them.
-// jax_embag/_backends/rules.py has the same in JAX.
+// jax_embag/_backends/arithmetic.py has the same in JAX.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-"""The optimizers' arithmetic on each element. `ffi/common/rules.h` has the same for the kernels."""
+"""The optimizers' arithmetic on each element. The kernels have it in `ffi/common/arithmetic.h`."""
 
 from typing import Any
 
