@@ -38,8 +38,9 @@ elif not _PURE_ONLY:
     except ImportError as error:
         raise ImportError(
             f"jax_embag could not load its CPU kernels: {error}. Build them by running "
-            "`pip install .` in the project's folder, or set JAX_EMBAG_BACKEND=jax to use the "
-            "much slower pure-JAX path."
+            "`pip install .` in the project's folder, and then leave that folder, whose sources "
+            "hide the installed package. Or set JAX_EMBAG_BACKEND=jax for the much slower "
+            "pure-JAX path."
         ) from error
 
 
