@@ -45,7 +45,7 @@ struct Matrix {
     return static_cast<char*>(data) + (row * stride + column) * SizeOf(type);
   }
   EMBAG_INLINE Matrix Block(int64_t row, int64_t column, int64_t height, int64_t columns) const {
-    return {Row(row, column), type, height, columns, stride};
+    return {data ? Row(row, column) : nullptr, type, height, columns, stride};
   }
 };
 

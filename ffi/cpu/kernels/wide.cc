@@ -42,8 +42,9 @@ template <typename Element, typename Sum>
 bool SumPart(const PoolJob& job, int64_t bag, int64_t column, int64_t width, int64_t stop,
              Sum* sums) {
   const Weights<Sum> weights(job.weights);
-  const auto* table = static_cast<const Element*>(job.table.data) + column;
-  const uintptr_t row_bytes = job.table.stride * sizeof(Element);
+  const auto* table = static_cast<const Element*>(job.table.data);
+  const uintptr_t row_bytes = job.table.stride * sizeof(Element),
+                  first_byte = column * sizeof(Element);
   Group<Element, Sum> group;
   int size = 0;
   bool bad = false;
@@ -56,9 +57,9 @@ bool SumPart(const PoolJob& job, int64_t bag, int64_t column, int64_t width, int
       continue;
     }
     const uintptr_t later = position + kGroup < stop ? job.bags.Id(position + kGroup) : id;
-    group.rows[size] = table + id * job.table.stride;
+    group.rows[size] = table + id * job.table.stride + column;
     group.weights[size] = weights[position];
-    group.later[size] = reinterpret_cast<uintptr_t>(table) + later * row_bytes;
+    group.later[size] = reinterpret_cast<uintptr_t>(table) + later * row_bytes + first_byte;
     if (++size < kGroup) continue;
     AddRows<kGroup>(group, 0, width, sums);
     size = 0;

@@ -16,9 +16,8 @@ constexpr int64_t kBlockSamples = 256;
 // An id that does not fit stays outside the table.
 template <typename From, typename To>
 void CopyColumn(const void* ids, int64_t first, int64_t stride, int64_t count, void* to) {
-  const From* from = static_cast<const From*>(ids) + first;
   for (int64_t i = 0; i < count; ++i) {
-    const From id = from[i * stride];
+    const From id = static_cast<const From*>(ids)[first + i * stride];
     static_cast<To*>(to)[i] = id == static_cast<To>(id) ? id : -1;
   }
 }
