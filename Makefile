@@ -11,7 +11,7 @@ PYTEST := $(BIN)/python -m pytest $(XDIST)
 .PHONY: test-emulated test-gpu-compiler test-gpu bench bench-gpu gpu lint format clean
 
 demo: $(VENV)/built $(VENV)/with-examples
-	$(BIN)/python examples/movielens.py
+	$(BIN)/python examples/movielens.py $(ARGS)
 
 test: $(VENV)/built $(VENV)/with-test
 	$(PYTEST) $(ARGS)
