@@ -26,7 +26,7 @@ test-newest: $(VENV)/with-test
 
 # The CPU kernels without Python, built in each way that tests/native/Makefile lists.
 test-sanitized: WAYS := address thread
-test-portable: WAYS := clang neon no-avx2
+test-portable: WAYS := clang neon no-avx2 wide
 test-sanitized test-portable: $(VENV)/with-test
 	@$(MAKE) --silent --file tests/native/Makefile CMAKE=$(BIN)/cmake OUT=$(VENV)/native $(WAYS)
 

@@ -3,7 +3,8 @@
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 HAS_AVX512 := $(shell grep -qs avx512vl /proc/cpuinfo && echo yes)
 
-.PHONY: address thread clang neon no-avx2
+WAYS := address thread clang neon no-avx2 wide
+.PHONY: $(WAYS)
 
 # Optimized, a sanitized build takes six times as long.
 address: COMPILER := clang++
@@ -31,7 +32,12 @@ no-avx2: COMPILER := g++
 no-avx2: RUNNER := qemu-x86_64 -cpu Opteron_G1
 no-avx2: CASES := 2000 20 generic
 
-address thread clang neon no-avx2:
+wide: COMPILER := clang++
+wide: FLAGS := -Wno-psabi -UEMBAG_ISA_HEADER -DEMBAG_ISA_HEADER=\<tests/native/wide_vectors.h\>
+wide: OPTIONS := -DEMBAG_ISAS=
+wide: CASES := 3000 30
+
+$(WAYS):
 	$(CMAKE) -S . -B $(OUT)/$@ --log-level=WARNING -DEMBAG_KERNEL_TESTS=ON -DJAX_EMBAG_WERROR=ON \
 	  -DCMAKE_CXX_COMPILER=$(COMPILER) -DCMAKE_CXX_FLAGS='$(FLAGS)' -DCMAKE_RULE_MESSAGES=OFF \
 	  -DCMAKE_TARGET_MESSAGES=OFF $(OPTIONS)
