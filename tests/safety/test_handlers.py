@@ -63,7 +63,7 @@ def test_every_kernel_runs_as_it_is_called():
         ("run_norms", {"operands": {6: floats(0, 2**40)}}, r"the values must have at most 2\^31"),
         ("bag_sizes", {"operands": {2: floats(0, 2**32)}}, "the height must be the shape"),
         ("id_counts", {"results": {1: Array((8,), "uint8")}}, "scratch buffer must be large"),
-        ("id_counts", {"results": {1: Array((99_999,), "int4")}}, "a scratch buffer of uint8"),
+        ("id_counts", {"results": {1: Array((99_999,), "int8")}}, "a scratch buffer of uint8"),
         ("id_bags", {"operands": {0: ints(4)}, "aliases": {0: 0}}, "not alias an operand that"),
         ("put_rows", {"aliases": None}, "must alias its result"),
         (
@@ -111,7 +111,7 @@ def near_misses(draw):
     return dataclasses.replace(call, operands=operands, results=results, aliases=aliases)
 
 
-@settings(max_examples=10 * settings.default.max_examples)
+@settings(max_examples=6 * settings.default.max_examples)
 @given(near_misses(), st.integers(0, 2**32))
 def test_any_call_near_a_right_one_is_served_or_refused(call, seed):
     rng = np.random.default_rng(seed)

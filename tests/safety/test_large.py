@@ -19,39 +19,20 @@ def case(request):
     """A table of zeros but for three rows, which hold 1, 2 and 3, and two bags of them."""
     rows, width = SHAPES[request.param]
     with jax.enable_x64(rows > 2**31):
-        named = jnp.array([5, rows - 7, rows - 1])
+        named = np.array([5, rows - 7, rows - 1])
 
-        @jax.jit
         def make():
-            number = jax.lax.broadcasted_iota(np.uint32, (rows, width), 0)
-            return sum((number == named[i]) * jnp.float16(i + 1) for i in range(3))
+            table = np.zeros((rows, width), np.float16)
+            table[named] = [[1], [2], [3]]
+            return jnp.array(table)
 
         yield make, named, named[np.array([[0, 1], [2, 1]])]
 
 
-@jax.jit
-def summary(table, named):
-    """The ends of the named rows, and how many elements are not zero."""
-    count = jax.lax.fori_loop(
-        0,
-        len(table) // 2**16 + 1,
-        lambda i, total: total + jnp.count_nonzero(_block(table, i)).astype(np.int32),
-        np.int32(0),
-    )
-    return table[named, 0], table[named, -1], count
-
-
-def _block(table, i):
-    start = jnp.minimum(i * 2**16, len(table) - 2**16)
-    fresh = start + jnp.arange(2**16) >= i * 2**16
-    return jax.lax.dynamic_slice_in_dim(table, start, 2**16) * fresh[:, None]
-
-
 def assert_holds(table, named, values):
-    first, last, count = summary(table, named)
-    assert_close(first, values)
-    assert_close(last, values)
-    assert count == np.count_nonzero(values) * table.shape[1]
+    table = np.asarray(table)
+    assert_close(table[named], np.repeat(values, table.shape[1]).reshape(3, -1))
+    assert np.count_nonzero(table.view(np.uint16)) == np.count_nonzero(values) * table.shape[1]
 
 
 @pytest.mark.parametrize(
