@@ -96,14 +96,27 @@ def on_each_shard(
     out_specs: Sequence[Spec],
 ) -> Sequence[jax.Array]:
     """Nothing checks that the devices agree on a result where its spec says that they do."""
+    # jax 0.11.2's compiler can crash on an empty operand, so each device makes its own.
+    sent = [i for i, x in enumerate(arrays) if 0 not in x.shape]
+
+    def empty(x: jax.Array, spec: Spec) -> jax.Array:
+        axes = zip(x.shape, (*spec, *[()] * x.ndim), strict=False)
+        return jax.numpy.zeros([size // count(mesh, own) for size, own in axes], x.dtype)
+
+    def on_shard(*shards: jax.Array) -> tuple[jax.Array, ...]:
+        given, pairs = dict(zip(sent, shards, strict=True)), zip(arrays, in_specs, strict=True)
+        return tuple(
+            function(*(given[i] if i in given else empty(*x) for i, x in enumerate(pairs)))
+        )
+
     results: Sequence[jax.Array] = jax.shard_map(
-        lambda *shards: tuple(function(*shards)),
+        on_shard,
         mesh=mesh,
-        in_specs=tuple(map(_partition, in_specs)),
+        in_specs=tuple(_partition(in_specs[i]) for i in sent),
         out_specs=tuple(map(_partition, out_specs)),
         axis_names=frozenset(mesh.explicit_axes),
         check_vma=False,
-    )(*(placed(x, mesh, spec) for x, spec in zip(arrays, in_specs, strict=True)))
+    )(*(placed(arrays[i], mesh, in_specs[i]) for i in sent))
     return results
 
 
