@@ -145,6 +145,19 @@ def test_sizes_past_the_limits(name, rows, num_ids, wide, message):
         jax.eval_shape(LOOKUPS[name], *shapes)
 
 
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [((2**31, 1), "more than 32-bit ids can name"), ((1, 2**16, 2**15), "A row has 2147483648")],
+)
+def test_sparse_wngrad_update_has_the_same_limits(shape, message):
+    def update(param, grad):
+        return je.optim.sparse_wngrad_update(param, 1.0, [0], grad, -1.0)
+
+    shapes = (jax.ShapeDtypeStruct(x, "float32") for x in (shape, (1, *shape[1:])))
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(update, *shapes)
+
+
 def unstored(*shape, dtype="int32"):
     return np.broadcast_to(np.zeros((), dtype), shape)
 

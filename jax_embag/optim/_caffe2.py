@@ -12,6 +12,7 @@ from jax_embag._backends import selection
 from jax_embag._backends.matrix import BagMatrix
 from jax_embag._backends.split import Split
 from jax_embag._jit import always_jit
+from jax_embag._limits import check_limits
 from jax_embag._ops import matrices
 from jax_embag._options import Options, check_options
 from jax_embag._primitives import runs
@@ -106,6 +107,7 @@ def sparse_wngrad_update(
     options = check_options(param.shape[0], out_of_range=out_of_range)
     ids = as_integers(indices, "indices")
     grad = _as_gradient(grad, ids.shape + param.shape[1:], "a row of param for each id")
+    check_limits(num_rows=param.shape[0], width=math.prod(param.shape[1:]))
     matrices.check_ids(ids, param.shape[0], options.poison)
     scalars = _one(seq_b, "seq_b"), _one(lr, "lr"), _eps(eps)
     return _sparse(param, ids, grad, *scalars, options, selection.use_native())
