@@ -1,6 +1,6 @@
 SCRATCH_NEEDS: dict[str, tuple[int, int, int]]
 PIECE: int
-MAX_LEVELS: int
+BYTES_PER_SLOT: int
 
 def registrations() -> dict[str, object]: ...
 def probe_device(ordinal: int, /) -> str: ...

@@ -23,5 +23,5 @@ NB_MODULE(_cuda, module) {
   }
   module.attr("SCRATCH_NEEDS") = needs;
   module.attr("PIECE") = embag::cuda::kPiece;
-  module.attr("MAX_LEVELS") = embag::cuda::kMaxLevels;
+  module.attr("BYTES_PER_SLOT") = embag::cuda::kBytesPerSlot;
 }

@@ -2,7 +2,7 @@
 // device:
 //
 //   fixed_bytes + ids * bytes_per_id
-//     + (ids / (kPiece - 1) + kMaxLevels) * partial_rows * the bytes of one row of sums
+//     + (ids / kPiece + 1) * (kBytesPerSlot + partial_rows * the bytes of one row of sums)
 //
 // The last term falls away where no segment can be longer than kPiece.
 #pragma once
@@ -11,9 +11,9 @@
 
 namespace embag::cuda {
 
-// The most terms that one thread adds up at each level. kernels/segments.cuh has the method.
-inline constexpr int64_t kPiece = 64;
-inline constexpr int64_t kMaxLevels = 5;  // kPiece^(kMaxLevels + 1) exceeds kMaxIds.
+// The most terms of one segment that a thread reduces. kernels/totals.cuh has the method.
+inline constexpr uint32_t kPiece = 64;
+inline constexpr int64_t kBytesPerSlot = 4;  // the number of the segment that holds it
 
 inline constexpr int64_t kFixedForFlag = 1 << 10;  // the bad-offsets flag, and alignment
 

@@ -114,8 +114,9 @@ def of_cuda(module: ModuleType) -> Platform:
         """`ffi/cuda/scratch.h` explains this formula."""
         fixed, per_id, partial_rows = module.SCRATCH_NEEDS[kernel]
         all_short = isinstance(work.longest, int) and work.longest <= module.PIECE
-        slots = 0 if all_short else work.ids // (module.PIECE - 1) + module.MAX_LEVELS
-        size: int = fixed + work.ids * per_id + slots * partial_rows * work.row_bytes
+        slots = 0 if all_short else work.ids // module.PIECE + 1
+        per_slot = module.BYTES_PER_SLOT + partial_rows * work.row_bytes
+        size: int = fixed + work.ids * per_id + slots * per_slot
         return size
 
     probe = functools.cache(module.probe_device)

@@ -1,6 +1,8 @@
 """What nvcc made of the kernels, from the report and the PTX that `make` keeps."""
 
+import collections
 import ctypes.util
+import functools
 import importlib.metadata
 import os
 import re
@@ -21,16 +23,17 @@ pytestmark = pytest.mark.skipif(
 # loads of 16 bytes each must have at least.
 SHAPES = ["Half, float, 8", "BFloat16, float, 8", "float, float, 4", "double, double, 2"]
 ON_TABLES = {
-    "SumAs<S": 4,
-    "PieceKernel<SumReducer<S": 4,
-    "SumFieldsAs<S": 4,
-    "PieceKernel<FieldReducer<S": 4,
+    "PoolAs<S": 4,
+    "FillSlots<SumReducer<S": 4,
+    "WriteRowsAs<S": 4,
+    "FillSlots<FieldReducer<S": 4,
     "MaxAs<S": 2,
-    "PieceKernel<MaxReducer<S": 2,
+    "FillSlots<MaxReducer<S": 2,
     "DotsAs<S": 2,
     "NormsAs<S": 1,
 }
 ON_RUNS = {
+    "FillSlots<RunReducer<S": 4,
     "Norms<S": 4,
     "Sums<S": 4,
     "Add<{0}, S": 5,
@@ -40,6 +43,7 @@ ON_RUNS = {
 HOT = [
     *((name, shape, loads) for name, loads in ON_TABLES.items() for shape in SHAPES),
     *((name, shape, loads) for name, loads in ON_RUNS.items() for shape in SHAPES[2:]),
+    *((name, "float, float, 8", 9) for name in ("Norms<S", "Add<Half, S", "Add<BFloat16, S")),
     *((name, "", 1) for name in ("CopyAs<8>", "JoinAs<8>", "PutAs<8>")),
 ]
 
@@ -58,12 +62,24 @@ def ptx():
     return {name: body for name, body in named if "cub::" not in name}
 
 
-def test_no_kernel_of_ours_spills(ptx):
-    pattern = r"Function properties for (\w+)\n.* (\d+) bytes spill stores, (\d+) bytes spill loads"
-    symbols, *spills = zip(*re.findall(pattern, (REPORT / "build.log").read_text()), strict=True)
+Usage = collections.namedtuple("Usage", "stored loaded registers")
+
+
+@pytest.fixture(scope="module")
+def usage(ptx):
+    """The bytes that each of our kernels spills, and its registers."""
+    pattern = (
+        r"Function properties for (\w+)\n.* (\d+) bytes spill stores, (\d+) bytes spill loads\n"
+        r".*Used (\d+) registers"
+    )
+    found = re.findall(pattern, (REPORT / "build.log").read_text())
     # The log grows with each build, and the last report of a kernel is the current one.
-    reported = dict(zip(readable(symbols), zip(*spills, strict=True), strict=True))
-    assert [name for name in ptx if reported[name] != ("0", "0")] == []
+    reported = dict(zip(readable(x[0] for x in found), found, strict=True))
+    return {name: Usage(*map(int, reported[name][1:])) for name in ptx}
+
+
+def test_no_kernel_of_ours_spills(usage):
+    assert [name for name, own in usage.items() if own.stored or own.loaded] == []
 
 
 @pytest.mark.parametrize(("name", "shape", "loads"), HOT)
@@ -77,20 +93,72 @@ def test_aligned_rows_are_read_16_bytes_at_a_time(ptx, name, shape, loads):
         assert ".local" not in body
 
 
-def test_a_sum_issues_eight_loads_before_it_uses_one():
-    """The order in the PTX says nothing: ptxas may move each load down to its use."""
+@functools.cache
+def machine_code(source):
+    """The disassembly of each kernel in one of the files in `ffi/cuda/ops`, by its name."""
     (tool,) = (x for x in importlib.metadata.files("nvidia-cuda-nvdisasm") if x.name == "nvdisasm")
-    cubin = min(REPORT.glob("pool*.cubin"))
-    parts = re.split(
-        r"\n\.text\.(\w+):", subprocess.check_output([tool.locate(), cubin], text=True)
-    )
-    kernels = zip(readable(parts[1::2]), parts[2::2], strict=True)
-    longest = [
-        max(part.count("LDG.E.128") for part in re.split("FADD|FFMA", code))
-        for name, code in kernels
-        if "Shape<float, float, 4>" in name
-    ]
-    assert longest == [8, 8]
+    text = subprocess.check_output([tool.locate(), min(REPORT.glob(f"{source}*.cubin"))], text=True)
+    parts = re.split(r"\n\.text\.(\w+):", text)
+    return dict(zip(readable(parts[1::2]), parts[2::2], strict=True))
+
+
+@pytest.mark.parametrize("shape", SHAPES[:3])
+def test_a_sum_asks_for_four_rows_and_the_next_ids_before_it_uses_a_row(shape):
+    """The order in the PTX says nothing: ptxas may move each load down to its use."""
+    kernels = [code for name, code in machine_code("pool").items() if f"Shape<{shape}>" in name]
+    assert len(kernels) == 2
+    for code in kernels:
+        waiting, rows, ids = set(), 0, 0
+        for line in code[code.index("LDG.E.128") :].splitlines():
+            registers = [int(number) for number in re.findall(r"\bR(\d+)", line)]
+            if waiting.intersection(registers[1:]):
+                break
+            if "LDG.E.128" in line:
+                waiting, rows, ids = (
+                    waiting | set(range(registers[0], registers[0] + 4)),
+                    rows + 1,
+                    0,
+                )
+            else:
+                ids += "LDG" in line
+        assert (rows, ids >= 8) == (4, True)  # There are loads for four ids of each width.
+
+
+@pytest.mark.parametrize(
+    ("name", "threads"),
+    [
+        ("PoolAs<Shape<float, float, 4>", 1280),
+        ("PoolAs<Shape<BFloat16, float, 8>", 1024),
+        ("WriteRowsAs<Shape<float, float, 4>", 1536),
+        ("Add<float, Shape<float, float, 4>", 1536),
+        ("Add<BFloat16, Shape<float, float, 8>", 1024),
+        ("Norms<Shape<float, float, 8>", 1024),
+    ],
+)
+def test_registers_leave_room_for_many_threads(usage, name, threads):
+    (registers,) = (own.registers for kernel, own in usage.items() if f" {name}" in kernel)
+    assert registers * threads <= 65_536
+
+
+def test_no_integer_is_negated_for_a_minimum_or_maximum(ptx):
+    """ptxas 13.0 can drop such a negation when it joins two maxima into one instruction."""
+    for name, body in ptx.items():
+        negated = set(re.findall(r"\sneg\.s32\s+(%r\d+)", body))
+        compared = re.findall(r"\s(?:min|max)\.[su]32\s+%r\d+, (\S+), (\S+);", body)
+        assert not negated & {operand for pair in compared for operand in pair}, name
+
+
+def test_the_benchmark_has_a_short_name_for_each_kernel():
+    pytest.importorskip("torch")
+    pytest.importorskip("matplotlib")
+    from benchmarks.kernels import short_name
+
+    text = "".join((REPORT / f"{source}.ptx").read_text() for source in ("runs", "sort"))
+    symbols = "\n".join(re.findall(r"\.entry (\w+)", text))
+    signatures = subprocess.check_output(["c++filt"], input=symbols, text=True).splitlines()
+    names = {*map(short_name, signatures)}
+    assert names >= {"Add", "FillSlots", "MakeKeys", "MergeKernel", "DeviceRadixSortOnesweepKernel"}
+    assert all(name.isidentifier() for name in names)
 
 
 def test_the_only_atomic_is_an_or(ptx):

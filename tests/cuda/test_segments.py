@@ -8,6 +8,7 @@ import pytest
 import jax_embag as je
 from tests import kernels
 from tests.cuda import emulated
+from tests.primitives.test_run_kernels import check as check_run_kernels
 from tests.support import (
     FLOATS,
     assert_close,
@@ -23,8 +24,9 @@ from tests.support import (
 pytestmark = [needs_kernels, pytest.mark.kernels]
 
 ORDERS = ("ascending", "descending", "shuffled") if emulated.LIBRARY else kernels.VARIANTS[-1:] * 3
-# One thread takes 64 terms, and one level of pieces 64 * 65. The short ones shift the rest.
-LENGTHS = [63, 64, 65, 0, 1, 127, 128, 129, 65, 65, 7, 4096, 4160, 4161, 3, 4225, 0]
+# A piece has 64 terms. Past 33 pieces, a block merges them, in 32 shares of one piece or more. The
+# short lengths shift the rest.
+LENGTHS = [63, 64, 65, 0, 1, 127, 128, 129, 65, 65, 7, 2112, 2113, 2113, 3, 4160, 4161, 0]
 
 
 @pytest.mark.parametrize("mode", ["sum", "max"])
@@ -40,8 +42,40 @@ def test_bags_and_runs_across_the_borders_of_pieces(isa, rng, mode, width, dtype
         )
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        [1] * 64,
+        [1] * 129,
+        [64, 64, 1, 63, 2, 62, 63, 64],
+        [*[1, 2, 3] * 30, 65, *[1] * 70, 2200, 2, 128, 1],
+    ],
+    ids=len,
+)
+def test_runs_across_the_borders_of_slices(isa, rng, lengths, dtype):
+    """The entries are cut into slices of 64, and the ids that are skipped leave the last empty."""
+    rows = rng.choice(300, len(lengths), replace=False)
+    ids = np.repeat(np.sort(rows), lengths)
+    ids = rng.permutation(np.append(ids, np.full(100 if len(lengths) > 64 else 0, -1)))
+    offsets, weights = np.array([0, 3, 40, len(ids)]), small_integers(rng, len(ids), dtype)
+    table, cotangent = small_integers(rng, (300, 8), dtype), small_integers(rng, (3, 8), dtype)
+    check_run_kernels(table, je.Bags(ids, offsets, weights), cotangent, "sum")
+
+
+def test_a_runs_bits_follow_from_the_run_alone(rng):
+    terms = rng.standard_normal((5100, 12), np.float32)
+    results = []
+    for shift, variant in zip((0, 37, 100), ORDERS, strict=True):
+        ids = np.repeat([0, 1, 2], [shift, 5000, 100 - shift])
+        with kernels.using(variant):
+            gradient = je.SparseRows.from_rows(ids, np.roll(terms, shift, axis=0), (9999, 12))
+            results.append(np.asarray(gradient.todense()[1]).tobytes())
+    assert len(set(results)) == 1
+
+
 def test_each_position_of_a_long_bag_can_win(isa):
-    places = [0, 63, 64, 71, 72, 127, 128, 4159, 4160, 4161, 8255, 8256, 8299]
+    places = [0, 63, 64, 67, 68, 127, 128, 383, 384, 4160, 8255, 8256, 8299]
     table = np.zeros((8305, len(places)), np.float32)
     for column, place in enumerate(places):
         table[5 + place :, column] = 1  # All the later ones tie.

@@ -14,6 +14,8 @@ struct Shape {
   using Element = Element_;
   using Sum = Sum_;
   static constexpr int kLanes = kLanes_;
+  // Whether a thread's sums, or the arithmetic on them, take more registers than four float32s do.
+  static constexpr bool kIsLarge = kLanes > 4 || sizeof(Sum) == 8;
 };
 
 // The widest pack, in columns, that divides the rows of all these matrices and is aligned in each.

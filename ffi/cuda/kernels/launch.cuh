@@ -12,12 +12,26 @@ namespace embag::cuda {
 inline constexpr int kBlockThreads = 256;
 inline constexpr int kWarpThreads = 32;
 
-// Room for three blocks at once allows a thread 80 registers. Left to itself, ptxas aims for fewer,
-// and spills.
-#define EMBAG_BOUNDS __launch_bounds__(kBlockThreads, 3)
+// These kernels wait on memory, so the more threads an SM holds, the better. Each is compiled for a
+// number of resident threads, which caps a thread's share of the SM's 65,536 registers. The choices
+// come from nvcc 13.0's report for sm_90, and a test checks that none makes a kernel spill.
+inline constexpr int kWith40Registers = 1536;
+inline constexpr int kWith48Registers = 1280;
+inline constexpr int kWith64Registers = 1024;
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+inline constexpr int kMostResident = 1024;  // ptxas warns of a bound that an SM cannot reach.
+#else
+inline constexpr int kMostResident = 1536;
+#endif
+template <int kResident>
+inline constexpr int kResidentBlocks = std::min(kResident, kMostResident) / kBlockThreads;
 
 EMBAG_INLINE int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-EMBAG_INLINE int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
+template <typename T>
+EMBAG_INLINE T Min(T a, T b) {
+  return a < b ? a : b;
+}
 
 template <typename... Parameters, typename... Arguments>
 void Launch(const Call& call, int64_t blocks, dim3 block, void (*kernel)(Parameters...),
@@ -33,7 +47,7 @@ void Launch(const Call& call, int64_t blocks, dim3 block, void (*kernel)(Paramet
 
 // A row's packs, cut into equal tiles of at most `most` threads.
 struct Tiles {
-  int64_t packs;
+  unsigned packs;
   unsigned count;
   unsigned threads;
 
@@ -41,40 +55,41 @@ struct Tiles {
       : packs(row_packs), count(CeilDiv(packs, most)), threads(CeilDiv(packs, count)) {}
 
   // Neighbouring blocks take the tiles of the same work. A pack may lie past the row's end.
-  EMBAG_DEVICE int64_t Work() const { return blockIdx.x / count; }
-  EMBAG_DEVICE int64_t OwnPack() const {
-    return int64_t{blockIdx.x % count} * threads + threadIdx.x;
-  }
+  EMBAG_DEVICE uint32_t Work() const { return blockIdx.x / count; }
+  EMBAG_DEVICE uint32_t OwnPack() const { return blockIdx.x % count * threads + threadIdx.x; }
 };
 
 // __grid_constant__ lets a function's captures be indexed without a copy in local memory.
-template <typename F>
-__global__ void EMBAG_BOUNDS EachKernel(const __grid_constant__ F f, int64_t count) {
+template <int kResident, typename F>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kResident>)
+    EachKernel(const __grid_constant__ F f, int64_t count) {
   const int64_t i = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (i < count) f(i);
 }
 
-template <typename F>
-__global__ void EMBAG_BOUNDS PackKernel(const __grid_constant__ F f, int64_t rows, Tiles tiles) {
-  const int64_t row = tiles.Work() * blockDim.y + threadIdx.y, pack = tiles.OwnPack();
+template <int kResident, typename F>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kResident>)
+    PackKernel(const __grid_constant__ F f, uint32_t rows, Tiles tiles) {
+  const uint32_t row = tiles.Work() * blockDim.y + threadIdx.y, pack = tiles.OwnPack();
   if (row < rows && pack < tiles.packs) f(row, pack);
 }
 
 // Calls f(i) for each i below `count`, on `team` threads together: a power of two up to a warp.
-template <typename F>
+template <int kResident = kWith40Registers, typename F>
 void ForEach(const Call& call, int64_t count, F f, int team = 1) {
   const dim3 block(team, kBlockThreads / team);
-  Launch(call, CeilDiv(count, block.y), block, EachKernel<F>, f, count);
+  Launch(call, CeilDiv(count, block.y), block, EachKernel<kResident, F>, f, count);
 }
 
 // Calls f(row, pack) on a thread each. Neighbouring threads take neighbouring packs, and narrow
-// rows share a warp.
-template <typename F>
+// rows share a warp. There are at most kMaxIds rows.
+template <int kResident = kWith40Registers, typename F>
 void ForEachPack(const Call& call, int64_t rows, int64_t packs, F f) {
   if (packs == 0) return;
   const Tiles tiles(packs, kBlockThreads);
   const dim3 block(tiles.threads, kBlockThreads / tiles.threads);
-  Launch(call, CeilDiv(rows, block.y) * tiles.count, block, PackKernel<F>, f, rows, tiles);
+  Launch(call, CeilDiv(rows, block.y) * tiles.count, block, PackKernel<kResident, F>, f,
+         static_cast<uint32_t>(rows), tiles);
 }
 
 }  // namespace embag::cuda

@@ -57,13 +57,13 @@ EMBAG_DEVICE void Write(const T& value, void* to) {
 
 // The N elements of a matrix from `column` on.
 template <typename T, int N>
-EMBAG_DEVICE Pack<T, N> ReadAt(const DenseView& matrix, int64_t row, int64_t column) {
+EMBAG_DEVICE Pack<T, N> ReadAt(const DenseView& matrix, uint32_t row, uint32_t column) {
   return Read<Pack<T, N>>(static_cast<const T*>(matrix.data) + row * matrix.stride + column);
 }
 
 template <typename T, int N>
-EMBAG_DEVICE void WriteAt(const Pack<T, N>& pack, const DenseView& matrix, int64_t row,
-                          int64_t column) {
+EMBAG_DEVICE void WriteAt(const Pack<T, N>& pack, const DenseView& matrix, uint32_t row,
+                          uint32_t column) {
   Write(pack, static_cast<T*>(matrix.data) + row * matrix.stride + column);
 }
 
@@ -93,8 +93,8 @@ EMBAG_DEVICE Pack<To, N> ConvertAll(const Pack<From, N>& pack) {
 
 // The result's type is a branch, so that it does not multiply the kernels.
 template <typename Sum, int N>
-EMBAG_DEVICE void WriteConverted(const Pack<Sum, N>& sums, const DenseView& out, int64_t row,
-                                 int64_t column) {
+EMBAG_DEVICE void WriteConverted(const Pack<Sum, N>& sums, const DenseView& out, uint32_t row,
+                                 uint32_t column) {
   if (SizeOf(out.type) == sizeof(Sum)) {
     WriteAt(sums, out, row, column);
   } else if (out.type == Float::kF16) {

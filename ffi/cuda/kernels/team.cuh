@@ -43,9 +43,9 @@ struct Larger {
 
 // Folds term(element) over the row whose packs `read` gives. Zero must be neutral to `fold`.
 template <typename Reader, typename Term, typename Fold>
-EMBAG_DEVICE auto FoldElements(int64_t packs, Reader read, Term term, Fold fold) {
+EMBAG_DEVICE auto FoldElements(uint32_t packs, Reader read, Term term, Fold fold) {
   decltype(term(0)) total = 0;
-  for (int64_t pack = threadIdx.x; pack < packs; pack += blockDim.x) {
+  for (uint32_t pack = threadIdx.x; pack < packs; pack += blockDim.x) {
     const auto values = read(pack);
     EMBAG_UNROLL for (unsigned lane = 0; lane < sizeof values / sizeof values[0]; ++lane) {
       total = fold(total, term(values[lane]));

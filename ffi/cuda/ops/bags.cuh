@@ -14,8 +14,4 @@ EMBAG_DEVICE bool IsBadOffset(const BagCSR& bags, int64_t i) {
 // The bags as segments, which are faulty if the offsets are bad.
 Segments CheckedSegments(const BagCSR& bags, Call& call);
 
-// The sums of segments that need no check. A segment whose out_rows entry lies outside the result
-// is passed over.
-void SumSegments(const PoolJob& job, const Segments& segments, Call& call);
-
 }  // namespace embag::cuda

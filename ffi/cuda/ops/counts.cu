@@ -1,5 +1,6 @@
 // What needs no table: the check of the offsets, the divisors of a mean and of scale_grad_by_freq,
 // bag numbers, and a gradient's entries.
+#include "ffi/cuda/kernels/totals.cuh"
 #include "ffi/cuda/ops/bags.cuh"
 #include "ffi/cuda/ops/ops.h"
 #include "ffi/cuda/ops/sort.cuh"
@@ -8,19 +9,19 @@ namespace embag::cuda {
 namespace {
 
 struct CountReducer {
-  using Total = int32_t;
+  using Total = Pack<int32_t, 1>;
   static constexpr int kLanes = 1;
+  static constexpr int kResident = kWith40Registers;
 
   BagCSR bags;
 
-  EMBAG_DEVICE Total Reduce(int64_t, Range range, int64_t) const {
-    Total count = 0;
+  EMBAG_DEVICE Total Reduce(uint32_t, Range range, uint32_t) const {
+    int32_t count = 0;
     _Pragma("unroll 8") for (uint32_t at = range.begin; at < range.end; ++at) {
       count += bags.IsValid(bags.Id(at));
     }
-    return count;
+    return {count};
   }
-  EMBAG_DEVICE static void Merge(Total& total, Total later) { total += later; }
 };
 
 template <typename Sum>
@@ -41,20 +42,22 @@ void ListAs(const EntriesJob job, Call& call) {
 
 Segments CheckedSegments(const BagCSR& bags, Call& call) {
   if (!bags.offsets) return {bags.num_bags, bags.num_ids, nullptr, bags.bag_size};
-  if (bags.offsets_checked) return {bags.num_bags, bags.num_ids, bags.offsets};
+  Segments segments{bags.num_bags, bags.num_ids, bags.offsets};
+  if (bags.offsets_checked) return segments;
   int32_t* fault = call.Take<int32_t>(1);
   call.Clear(fault, sizeof *fault);
   ForEach(call, bags.num_bags + 1, [bags, fault] __device__(int64_t i) {
     if (IsBadOffset(bags, i)) atomicOr(fault, 1);
   });
-  return {bags.num_bags, bags.num_ids, bags.offsets, 0, fault};
+  segments.fault = fault;
+  return segments;
 }
 
 void BagSizes(const CountJob& job, Call& call) {
   const Segments bags = CheckedSegments(job.bags, call);
   const auto totals = ReduceLongSegments(CountReducer{job.bags}, bags, 1, call);
   int32_t* out = job.out;
-  ForEach(call, bags.count, [=] __device__(int64_t bag) { out[bag] = totals(bag, 0); });
+  ForEach(call, bags.count, [=] __device__(int64_t bag) { out[bag] = totals(bag, 0)[0]; });
 }
 
 void IdBags(const CountJob& job, Call& call) {

@@ -27,6 +27,15 @@ struct Fields {
   BagCSR ids;        // the ids of all the tables, with one bag for each sample
   int64_t first_field = 0;
 
+  // `columns` is the table's block of the joined matrix.
+  void Add(const DenseView& table, const DenseView& columns) {
+    fields[count++] = {table, joined.width, rows};
+    lanes = CommonLanes({table, columns}, lanes);
+    rows += table.rows;
+    widest = std::max(widest, table.width);
+    joined.width += table.width;
+  }
+
   EMBAG_DEVICE int64_t Id(int64_t sample, int64_t field) const {
     return ids.Id(sample * ids.bag_size + first_field + field);
   }
@@ -55,13 +64,7 @@ inline std::vector<Fields> GroupFields(const MultiJob& job) {
       group.ids.bag_size = tables;
       group.first_field = index;
     }
-    Fields& group = groups.back();
-    group.fields[group.count++] = {table, group.joined.width, group.rows};
-    group.lanes =
-        CommonLanes({table, job.joined.Block(0, column, samples, table.width)}, group.lanes);
-    group.rows += table.rows;
-    group.widest = std::max(group.widest, table.width);
-    group.joined.width += table.width;
+    groups.back().Add(table, job.joined.Block(0, column, samples, table.width));
   }
   return groups;
 }

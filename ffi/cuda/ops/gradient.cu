@@ -1,5 +1,5 @@
-// Dense gradients of tables. The ids are sorted, and each named row is then one segment's sum.
-#include "ffi/cuda/kernels/reducers.cuh"
+// Dense gradients of tables. The ids are sorted, and each named row is then one run's sum.
+#include "ffi/cuda/kernels/runs.cuh"
 #include "ffi/cuda/ops/bags.cuh"
 #include "ffi/cuda/ops/fields.cuh"
 #include "ffi/cuda/ops/ops.h"
@@ -7,6 +7,48 @@
 
 namespace embag::cuda {
 namespace {
+
+// The runs' rows count through a group of tables, as if those were laid end to end. A run's terms
+// are its table's columns of the cotangent.
+template <typename S>
+struct FieldReducer : RunReducer<S> {
+  using Total = typename RunReducer<S>::Total;
+
+  Fields group;
+  const uint32_t* rows;
+
+  EMBAG_DEVICE const Field& FieldOf(uint32_t run) const {
+    return group.fields[group.AtRow(rows[run])];
+  }
+  EMBAG_DEVICE Total Reduce(uint32_t run, Range range, uint32_t column) const {
+    const Field& field = FieldOf(run);
+    if (column >= field.table.width) return {};
+    return RunReducer<S>::Reduce(run, range, field.first_column + column);
+  }
+};
+
+template <typename S>
+void WriteRowsAs(S, const SortedGrad& runs, const Fields& group, Call& call) {
+  const FieldReducer<S> reducer{RunReducer<S>(runs), group, runs.rows};
+  const auto totals = ReduceLongSegments(reducer, SegmentsOf(runs), group.widest, call);
+  const Workers workers(runs, totals.slots);
+  const auto each = [=] __device__(uint32_t worker, uint32_t pack) {
+    workers.ForRunsInUse(worker, [&](uint32_t run) {
+      const Field& field = totals.reducer.FieldOf(run);
+      if (pack * S::kLanes >= field.table.width) return;
+      const uint32_t row = totals.reducer.rows[run] - field.first_row;
+      WriteConverted(totals(run, pack), field.table, row, pack * S::kLanes);
+    });
+  };
+  ForEachPack<RunReducer<S>::kResident>(call, workers.size(), totals.slots.packs, each);
+}
+
+// Writes each run's sum to its row. The runs come from this call's sort, so their rows are sound.
+void WriteRows(const SortedGrad& runs, const Fields& group, Float sum, Call& call) {
+  const int lanes = CommonLanes({Int32sLike(runs.values, runs.argmax)}, group.lanes);
+  WithShape(runs.values.type, sum, lanes,
+            [&](auto shape) { WriteRowsAs(shape, runs, group, call); });
+}
 
 template <typename Sum>
 void TransposeAndSum(const GradientJob job, Call& call) {
@@ -26,42 +68,12 @@ void TransposeAndSum(const GradientJob job, Call& call) {
     WriteEntry<Sum>(job, keys.positions[entry], bags.At(keys.positions[entry]), entries, entry);
   });
 
-  PoolJob sums = SumsOfRuns(runs);
-  sums.out = job.out;
-  sums.out_rows = runs.rows;
-  sums.accumulation_type = job.accumulation_type;
-  SumSegments(sums, SegmentsOf(runs), call);
+  Fields alone;
+  alone.Add(job.out, job.cotangent);
+  WriteRows(runs, alone, job.accumulation_type, call);
 }
 
-// A run's terms are its own table's columns of the joined cotangent.
-template <typename S>
-struct FieldReducer : SumReducer<S> {
-  using Total = typename SumReducer<S>::Total;
-
-  Fields group;
-
-  EMBAG_DEVICE const Field& FieldOf(int64_t run) const {
-    return group.fields[group.AtRow(this->job.out_rows[run])];
-  }
-  EMBAG_DEVICE Total Reduce(int64_t run, Range range, int64_t column) const {
-    const Field& field = FieldOf(run);
-    if (column >= field.table.width) return {};
-    return SumReducer<S>::Reduce(run, range, field.first_column + column);
-  }
-};
-
-template <typename S>
-void SumFieldsAs(S, const PoolJob& job, const Fields& group, const Segments& runs, Call& call) {
-  const auto totals = ReduceLongSegments(FieldReducer<S>{{job}, group}, runs, group.widest, call);
-  ForEachPack(call, runs.count, totals.packs, [=] __device__(int64_t run, int64_t pack) {
-    const Field& field = totals.reducer.FieldOf(run);
-    const int64_t row = totals.reducer.job.out_rows[run] - field.first_row;
-    if (row >= field.table.rows || pack * S::kLanes >= field.table.width) return;
-    WriteAt(ConvertAll<typename S::Element>(totals(run, pack)), field.table, row, pack * S::kLanes);
-  });
-}
-
-// One sort serves the whole group, as if its tables were laid end to end.
+// One sort serves the whole group.
 void GroupGradient(const Fields group, Call call) {
   const uint32_t fields = group.count;
   const auto row_at = [=] __device__(uint32_t position) {
@@ -76,19 +88,7 @@ void GroupGradient(const Fields group, Call call) {
 
   runs.values = group.joined;
   runs.entries.bag_ids = keys.positions;
-  PoolJob job = SumsOfRuns(runs);
-  job.out_rows = runs.rows;
-  const auto sum = [&](auto shape) { SumFieldsAs(shape, job, group, SegmentsOf(runs), call); };
-  switch (group.joined.type) {
-    case Float::kF16:
-      return WithLanes<Half, float>(group.lanes, sum);
-    case Float::kBF16:
-      return WithLanes<BFloat16, float>(group.lanes, sum);
-    case Float::kF32:
-      return WithLanes<float, float>(group.lanes, sum);
-    default:  // float64. A gradient is never quantized.
-      return WithLanes<double, double>(group.lanes, sum);
-  }
+  WriteRows(runs, group, group.joined.type == Float::kF64 ? Float::kF64 : Float::kF32, call);
 }
 
 }  // namespace

@@ -8,23 +8,24 @@ namespace embag::cuda {
 namespace {
 
 template <typename S>
-void MaxAs(S, const PoolJob& job, const Segments& segments, Call& call) {
-  const auto totals = ReduceLongSegments(MaxReducer<S>{job}, segments, job.table.width, call);
-  ForEachPack(call, segments.count, totals.packs, [=] __device__(int64_t bag, int64_t pack) {
+void MaxAs(S, const PoolJob job, const Segments& bags, Call& call) {
+  const auto totals = ReduceLongSegments(MaxReducer<S>(job), bags, job.table.width, call);
+  const auto each = [=] __device__(uint32_t bag, uint32_t pack) {
     constexpr int N = S::kLanes;
-    const PoolJob& own = totals.reducer.job;
+    const Segments& segments = totals.slots.segments;
     const auto total = totals(bag, pack);
-    const bool is_nan = (total.bad && own.nan_on_bad_id) || totals.segments.Faulty();
-    WriteConverted(is_nan ? NaNs<typename S::Sum, N>() : total.best, own.out, bag, pack * N);
-    if (!own.out_argmax) return;
-    const uint32_t begin = totals.segments.Of(bag).begin;
+    const bool is_nan = (total.bad && job.nan_on_bad_id) || segments.Faulty();
+    WriteConverted(is_nan ? NaNs<typename S::Sum, N>() : total.best, job.out, bag, pack * N);
+    if (!job.out_argmax) return;
+    const uint32_t begin = segments.Of(bag).begin;
     Pack<int32_t, N> argmax;
     EMBAG_UNROLL for (int lane = 0; lane < N; ++lane) {
       argmax[lane] =
           total.ends[lane] == 0 ? -1 : static_cast<int32_t>(total.ends[lane] - 1 - begin);
     }
-    Write(argmax, own.out_argmax + bag * own.out.width + pack * N);
-  });
+    Write(argmax, job.out_argmax + bag * job.out.width + pack * N);
+  };
+  ForEachPack<MaxReducer<S>::kResident>(call, bags.count, totals.slots.packs, each);
 }
 
 }  // namespace

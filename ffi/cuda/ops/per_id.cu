@@ -10,8 +10,8 @@ namespace {
 
 // One thread's packs of the dot. It asks for several of the row's before it uses one.
 template <typename S>
-EMBAG_DEVICE typename S::Sum ShareOfDot(const RowDotJob& job, int64_t id, int64_t bag,
-                                        int64_t packs) {
+EMBAG_DEVICE typename S::Sum ShareOfDot(const RowDotJob& job, const Table& table, int64_t id,
+                                        int64_t bag, int64_t packs) {
   using Sum = typename S::Sum;
   constexpr int N = S::kLanes, kGroup = 4;
   Sum dot = 0;
@@ -19,7 +19,7 @@ EMBAG_DEVICE typename S::Sum ShareOfDot(const RowDotJob& job, int64_t id, int64_
     RowPack<typename S::Element, N> parts[kGroup] = {};
     EMBAG_UNROLL for (int i = 0; i < kGroup; ++i) {
       const int64_t pack = first + i * blockDim.x;
-      if (pack < packs) parts[i] = ReadRow<typename S::Element, N>(job.table, id, pack * N);
+      if (pack < packs) parts[i] = ReadRow<typename S::Element, N>(table, id, pack * N);
     }
     EMBAG_UNROLL for (int i = 0; i < kGroup; ++i) {
       const int64_t pack = first + i * blockDim.x;
@@ -37,6 +37,7 @@ template <typename S>
 void DotsAs(S, const RowDotJob job, const int32_t* bag_ids, Call& call) {
   using Sum = typename S::Sum;
   const int64_t packs = job.table.width / S::kLanes;
+  const Table table(job.table);
   const auto each = [=] __device__(uint32_t position) {
     const int64_t bag =
         bag_ids ? bag_ids[position] : position / static_cast<uint32_t>(job.bags.bag_size);
@@ -45,17 +46,18 @@ void DotsAs(S, const RowDotJob job, const int32_t* bag_ids, Call& call) {
                         : job.divisors        ? static_cast<const Sum*>(job.divisors)[bag]
                                               : 1;
     const Sum dot =
-        divisor == 0 ? 0 : FoldTeam(ShareOfDot<S>(job, id, bag, packs), Plus{}) / divisor;
+        divisor == 0 ? 0 : FoldTeam(ShareOfDot<S>(job, table, id, bag, packs), Plus{}) / divisor;
     if (LeadsTeam()) static_cast<Sum*>(job.out.data)[position] = dot;
   };
-  ForEach(call, job.bags.num_ids, each, TeamFor(packs));
+  ForEach<kWith64Registers>(call, job.bags.num_ids, each, TeamFor(packs));
 }
 
 template <typename S>
-EMBAG_DEVICE typename S::Sum NormOfRow(const NormJob& job, int64_t id, int64_t packs) {
+EMBAG_DEVICE typename S::Sum NormOfRow(const NormJob& job, const Table& table, int64_t id,
+                                       int64_t packs) {
   using Sum = typename S::Sum;
   const auto read = [&](int64_t pack) {
-    const auto part = ReadRow<typename S::Element, S::kLanes>(job.table, id, pack * S::kLanes);
+    const auto part = ReadRow<typename S::Element, S::kLanes>(table, id, pack * S::kLanes);
     return Decode<Sum>(part, job.table.type);
   };
   if constexpr (S::kLanes == 1) {
@@ -67,12 +69,14 @@ EMBAG_DEVICE typename S::Sum NormOfRow(const NormJob& job, int64_t id, int64_t p
 template <typename S>
 void NormsAs(S, const NormJob job, const Segments bags, Call& call) {
   const int64_t packs = job.table.width / S::kLanes;
+  const Table table(job.table);
   const auto each = [=] __device__(int64_t position) {
     const int64_t id = position < bags.End() ? job.bags.Id(position) : -1;
-    const typename S::Sum norm = job.bags.IsValid(id) ? NormOfRow<S>(job, id, packs) : 0;
+    const typename S::Sum norm = job.bags.IsValid(id) ? NormOfRow<S>(job, table, id, packs) : 0;
     if (LeadsTeam()) static_cast<typename S::Sum*>(job.out.data)[position] = norm;
   };
-  ForEach(call, job.bags.num_ids, each, TeamFor(packs));
+  ForEach<(S::kLanes == 1 ? kWith64Registers : kWith40Registers)>(call, job.bags.num_ids, each,
+                                                                  TeamFor(packs));
 }
 
 }  // namespace

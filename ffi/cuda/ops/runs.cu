@@ -2,18 +2,13 @@
 // Each run has its own row, so threads share nothing, and no sum is stored on the way.
 #include "ffi/common/optimizer_rules.h"
 #include "ffi/cuda/kernels/dispatch.cuh"
-#include "ffi/cuda/kernels/reducers.cuh"
 #include "ffi/cuda/kernels/rounding.cuh"
+#include "ffi/cuda/kernels/runs.cuh"
 #include "ffi/cuda/kernels/team.cuh"
 #include "ffi/cuda/ops/ops.h"
-#include "ffi/cuda/ops/sort.cuh"
 
 namespace embag::cuda {
 namespace {
-
-// Most runs are short, and gain more from many threads than from many loads in each.
-template <typename S>
-using RunReducer = SumReducer<S, 4>;
 
 template <typename S>
 struct RunSums {
@@ -21,47 +16,55 @@ struct RunSums {
   using Values = Pack<Sum, S::kLanes>;
 
   Totals<RunReducer<S>> unscaled;
+  Workers workers;
   RunJob job;
 
-  EMBAG_DEVICE bool InUse(int64_t run) const { return run < *job.runs.count; }
-  EMBAG_DEVICE bool InTable(int64_t run) const {
-    return InUse(run) && job.runs.rows[run] < job.tables[0].rows;
-  }
-  EMBAG_DEVICE Values Scaled(int64_t run, int64_t pack) const {
+  EMBAG_DEVICE bool InTable(uint32_t run) const { return job.runs.rows[run] < job.tables[0].rows; }
+  EMBAG_DEVICE Values Scaled(uint32_t run, uint32_t pack) const {
     const Sum scale = job.runs.template ScaleOf<Sum>(run);
     Values sums = unscaled(run, pack);
     EMBAG_UNROLL for (int lane = 0; lane < S::kLanes; ++lane) sums[lane] *= scale;
     return sums;
+  }
+  // Fills a worker's share of the result: with value(run) for a run in use, and else with zeros.
+  template <typename Value>
+  EMBAG_DEVICE void WriteRows(uint32_t worker, uint32_t pack, Value value) const {
+    const uint32_t column = pack * S::kLanes;
+    workers.ForRunsInUse(worker, [&](uint32_t run) { WriteAt(value(run), job.out, run, column); });
+    workers.ForUnusedRuns(worker, [&](uint32_t run) { WriteAt(Values{}, job.out, run, column); });
   }
 };
 
 template <typename S>
 void Norms(const RunSums<S> sums, Call& call) {
   using Sum = typename S::Sum;
-  const auto each = [=] __device__(int64_t run) {
-    const auto read = [&](int64_t pack) { return sums.unscaled(run, pack); };
-    const Sum norm = sums.InUse(run) ? EuclideanNorm<Sum>(sums.unscaled.packs, read) : 0;
-    if (LeadsTeam()) static_cast<Sum*>(sums.job.out.data)[run] = norm;
+  const auto each = [=] __device__(uint32_t worker) {
+    const auto write = [&](uint32_t run, Sum norm) {
+      if (LeadsTeam()) static_cast<Sum*>(sums.job.out.data)[run] = norm;
+    };
+    sums.workers.ForRunsInUse(worker, [&](uint32_t run) {
+      const auto read = [&](uint32_t pack) { return sums.unscaled(run, pack); };
+      write(run, EuclideanNorm<Sum>(sums.unscaled.slots.packs, read));
+    });
+    sums.workers.ForUnusedRuns(worker, [&](uint32_t run) { write(run, 0); });
   };
-  ForEach(call, sums.job.runs.capacity, each, TeamFor(sums.unscaled.packs));
+  ForEach<RunReducer<S>::kResident>(call, sums.workers.size(), each,
+                                    TeamFor(sums.unscaled.slots.packs));
 }
 
 template <typename S>
 void Sums(const RunSums<S> sums, Call& call) {
-  const auto each = [=] __device__(int64_t run, int64_t pack) {
-    typename RunSums<S>::Values values{};
-    if (sums.InUse(run)) values = sums.Scaled(run, pack);
-    WriteAt(values, sums.job.out, run, pack * S::kLanes);
+  const auto each = [=] __device__(uint32_t worker, uint32_t pack) {
+    sums.WriteRows(worker, pack, [&](uint32_t run) { return sums.Scaled(run, pack); });
   };
-  ForEachPack(call, sums.job.runs.capacity, sums.unscaled.packs, each);
+  ForEachPack<RunReducer<S>::kResident>(call, sums.workers.size(), sums.unscaled.slots.packs, each);
 }
 
 template <typename Element, typename S>
-EMBAG_DEVICE void AddToRow(const RunSums<S>& sums, int64_t run, int64_t pack) {
+EMBAG_DEVICE void AddToRow(const RunSums<S>& sums, uint32_t run, uint32_t pack) {
   using Sum = typename S::Sum;
   const RunJob& job = sums.job;
-  const uint32_t id = job.runs.rows[run];
-  const int64_t column = pack * S::kLanes;
+  const uint32_t id = job.runs.rows[run], column = pack * S::kLanes;
   auto row = ReadAt<Element, S::kLanes>(job.tables[0], id, column);
   const auto steps = sums.Scaled(run, pack);
   const Sum decay = job.constants ? *static_cast<const Sum*>(job.constants) : 0;
@@ -72,7 +75,7 @@ EMBAG_DEVICE void AddToRow(const RunSums<S>& sums, int64_t run, int64_t pack) {
     row[lane] = Convert<Element>(old + step);
     if constexpr (sizeof(Element) == 2) {
       if (!job.seed) continue;
-      const uint32_t noise = Draw(Draw(*job.seed, id), static_cast<uint32_t>(column + lane));
+      const uint32_t noise = Draw(Draw(*job.seed, id), column + lane);
       row[lane].bits = RoundStochastically<Conversions<Element>>(old, step, noise);
     }
   }
@@ -81,10 +84,12 @@ EMBAG_DEVICE void AddToRow(const RunSums<S>& sums, int64_t run, int64_t pack) {
 
 template <typename Element, typename S>
 void Add(const RunSums<S> sums, Call& call) {
-  const auto each = [=] __device__(int64_t run, int64_t pack) {
-    if (sums.InTable(run)) AddToRow<Element>(sums, run, pack);
+  const auto each = [=] __device__(uint32_t worker, uint32_t pack) {
+    sums.workers.ForRunsInUse(worker, [&](uint32_t run) {
+      if (sums.InTable(run)) AddToRow<Element>(sums, run, pack);
+    });
   };
-  ForEachPack(call, sums.job.runs.capacity, sums.unscaled.packs, each);
+  ForEachPack<RunReducer<S>::kResident>(call, sums.workers.size(), sums.unscaled.slots.packs, each);
 }
 
 struct Root {
@@ -95,11 +100,11 @@ struct Root {
 };
 
 template <typename Rule, typename S>
-EMBAG_DEVICE typename RunSums<S>::Values StepOfRow(const RunSums<S>& sums, int64_t run,
-                                                   int64_t pack) {
+EMBAG_DEVICE typename RunSums<S>::Values StepOfRow(const RunSums<S>& sums, uint32_t run,
+                                                   uint32_t pack) {
   using Sum = typename S::Sum;
   const RunJob& job = sums.job;
-  const int64_t id = job.runs.rows[run], column = pack * S::kLanes;
+  const uint32_t id = job.runs.rows[run], column = pack * S::kLanes;
   typename RunSums<S>::Values states[Rule::kStates];
   EMBAG_UNROLL for (int s = 0; s < Rule::kStates; ++s) {
     states[s] = ReadAt<Sum, S::kLanes>(job.tables[s], id, column);
@@ -119,35 +124,32 @@ EMBAG_DEVICE typename RunSums<S>::Values StepOfRow(const RunSums<S>& sums, int64
 
 template <typename Rule, typename S>
 void Steps(const RunSums<S> sums, Call& call) {
-  const auto each = [=] __device__(int64_t run, int64_t pack) {
-    typename RunSums<S>::Values steps{};
-    if (sums.InTable(run)) steps = StepOfRow<Rule>(sums, run, pack);
-    WriteAt(steps, sums.job.out, run, pack * S::kLanes);
+  const auto each = [=] __device__(uint32_t worker, uint32_t pack) {
+    sums.WriteRows(worker, pack, [&](uint32_t run) {
+      return sums.InTable(run) ? StepOfRow<Rule>(sums, run, pack) : typename RunSums<S>::Values{};
+    });
   };
-  ForEachPack(call, sums.job.runs.capacity, sums.unscaled.packs, each);
+  constexpr int kResident = S::kIsLarge ? kWith64Registers : kWith48Registers;
+  ForEachPack<kResident>(call, sums.workers.size(), sums.unscaled.slots.packs, each);
 }
 
 template <typename S>
 void ConsumeAs(S, const RunJob& job, Call& call) {
   using Sum = typename S::Sum;
-  const RunReducer<S> reducer{SumsOfRuns(job.runs)};
-  const RunSums<S> sums{
-      ReduceLongSegments(reducer, SegmentsOf(job.runs), job.runs.values.width, call), job};
-  switch (job.action) {
-    case Action::kNorms:
-      return Norms(sums, call);
-    case Action::kSums:
-      return Sums(sums, call);
-    case Action::kAdagrad:
-      return Steps<AdagradRule<Sum>>(sums, call);
-    case Action::kAdam:
-      return Steps<AdamRule<Sum>>(sums, call);
-    case Action::kAdd:
-      if constexpr (sizeof(Sum) == 4) {
-        if (job.tables[0].type == Float::kF16) return Add<Half>(sums, call);
-        if (job.tables[0].type == Float::kBF16) return Add<BFloat16>(sums, call);
-      }
-      return Add<Sum>(sums, call);
+  const SortedGrad& runs = job.runs;
+  const auto totals =
+      ReduceLongSegments(RunReducer<S>(runs), SegmentsOf(runs), runs.values.width, call);
+  const RunSums<S> sums{totals, Workers(runs, totals.slots), job};
+  if (job.action == Action::kNorms) return Norms(sums, call);
+  if constexpr (sizeof(Sum) == 4) {
+    if (job.tables[0].type == Float::kF16) return Add<Half>(sums, call);
+    if (job.tables[0].type == Float::kBF16) return Add<BFloat16>(sums, call);
+  }
+  if constexpr (S::kLanes * sizeof(Sum) <= kLoadBytes) {
+    if (job.action == Action::kSums) return Sums(sums, call);
+    if (job.action == Action::kAdagrad) return Steps<AdagradRule<Sum>>(sums, call);
+    if (job.action == Action::kAdam) return Steps<AdamRule<Sum>>(sums, call);
+    Add<Sum>(sums, call);
   }
 }
 
@@ -174,8 +176,11 @@ void ConsumeRuns(const RunJob& job, Call& call) {
       CommonLanes({values, Int32sLike(values, job.runs.argmax), job.tables[0], job.tables[1],
                    job.action == Action::kNorms ? DenseView{} : job.out});
   const auto consume = [&](auto shape) { ConsumeAs(shape, job, call); };
-  values.type == Float::kF64 ? WithLanes<double, double>(lanes, consume)
-                             : WithLanes<float, float>(lanes, consume);
+  if (values.type == Float::kF64) return WithLanes<double, double>(lanes, consume);
+  // Finding a run takes more instructions than summing it, so a thread takes eight columns where it
+  // can. It cannot if it writes float32 rows: each of its two stores would fill half a sector.
+  const bool writes_sums = job.action != Action::kNorms && SizeOf(job.tables[0].type) == 4;
+  WithLanes<float, float, 8>(writes_sums ? std::min(lanes, 4) : lanes, consume);
 }
 
 void RowwiseAdagrad(const RowwiseJob& job, Call& call) {

@@ -43,9 +43,4 @@ SortedGrad RoomForRuns(const Keys& keys, Call& call);
 Keys SortIntoRuns(Keys keys, const SortedGrad& out, Call& call, const Entries& entries = {},
                   Float weight_type = Float::kF32);
 
-inline Segments SegmentsOf(const SortedGrad& runs) {
-  if (!runs.offsets) return {runs.capacity, runs.capacity, nullptr, 1};
-  return {runs.capacity, runs.entries.size, runs.offsets};
-}
-
 }  // namespace embag::cuda

@@ -1,0 +1,118 @@
+// Sums a sorted gradient's runs, with the work divided by entries.
+//
+// Shapes allow a run for each entry, but skewed ids make far fewer, and the host cannot know how
+// many. So the entries are cut into slices of kPiece, and the workers of a slice take the runs that
+// end in it. A slice then has under 2 * kPiece entries to sum, however they fall into runs, because
+// the later pieces of long runs have been summed before.
+#pragma once
+
+#include "ffi/common/run_jobs.h"
+#include "ffi/cuda/kernels/gather.cuh"
+#include "ffi/cuda/kernels/totals.cuh"
+
+namespace embag::cuda {
+
+template <typename S>
+struct RunReducer {
+  using Sum = typename S::Sum;
+  static constexpr int kLanes = S::kLanes;
+  static constexpr int kResident = S::kIsLarge ? kWith64Registers : kWith40Registers;
+  using Total = Pack<Sum, kLanes>;
+
+  Gather<S, EntryIds> gather;
+  const int32_t* argmax;
+  int64_t width;
+  const int32_t* position_in_bag;
+  bool stored;  // whether there are no entries, and the values are the runs' sums
+
+  explicit RunReducer(const SortedGrad& runs)
+      : gather{{runs.entries.bag_ids, uint32_t(runs.values.rows)},
+               Table(runs.values),
+               runs.entries.weights},
+        argmax(runs.argmax),
+        width(runs.values.width),
+        position_in_bag(runs.entries.position_in_bag),
+        stored(!runs.offsets) {}
+
+  // Most runs have one or two entries, so a round takes only two.
+  EMBAG_DEVICE Total Reduce(uint32_t run, Range range, uint32_t column) const {
+    if (stored)
+      return Decode<Sum>(ReadRow<typename S::Element, kLanes>(gather.table, run, column),
+                         gather.table.type);
+    if (argmax) return ReduceAtArgmax(range, column);
+    Total total{};
+    const auto add = [&](uint32_t, Sum weight, const Total& row, uint32_t) {
+      EMBAG_UNROLL for (int lane = 0; lane < kLanes; ++lane) total[lane] += weight * row[lane];
+    };
+    gather.template ForRows<2>(range, column, add);
+    return total;
+  }
+
+  EMBAG_DEVICE Total ReduceAtArgmax(Range range, uint32_t column) const {
+    Total total{};
+    const auto add = [&](uint32_t entry, Sum weight, const Total& row, uint32_t bag) {
+      if (bag == kNoRow) return;
+      const auto winners = Read<Pack<int32_t, kLanes>>(argmax + bag * width + column);
+      const int32_t in_bag = position_in_bag[entry];
+      EMBAG_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+        if (winners[lane] == in_bag) total[lane] += weight * row[lane];
+      }
+    };
+    gather.template ForRows<1>(range, column, add);
+    return total;
+  }
+};
+
+inline Segments SegmentsOf(const SortedGrad& runs) {
+  if (!runs.offsets) return {runs.capacity, runs.capacity, nullptr, 1};
+  return {runs.capacity, runs.entries.size, runs.offsets};
+}
+
+// Says which runs each worker takes. A worker is the threads that lie along one row. Every run goes
+// to exactly one, whatever the offsets hold.
+class Workers {
+ public:
+  // A slice's workers take its runs in turn, so together they read a 32-byte sector of each array.
+  static constexpr uint32_t kPerSlice = 8;
+
+  template <typename Total>
+  Workers(const SortedGrad& runs, const Slots<Total>& slots)
+      : count_(runs.count),
+        capacity_(runs.capacity),
+        slices_(std::max<int64_t>(CeilDiv(slots.segments.terms, kPiece), 1)),
+        holders_(slots.holders) {}
+
+  EMBAG_INLINE uint32_t size() const { return slices_ * kPerSlice; }
+
+  template <typename F>
+  EMBAG_DEVICE void ForRunsInUse(uint32_t worker, F f) const {
+    const uint32_t slice = worker / kPerSlice, end = FirstRun(slice + 1);
+    _Pragma("unroll 1") for (uint32_t run = FirstRun(slice) + worker % kPerSlice; run < end;
+                             run += kPerSlice) f(run);
+  }
+
+  template <typename F>
+  EMBAG_DEVICE void ForUnusedRuns(uint32_t worker, F f) const {
+    _Pragma("unroll 1") for (uint32_t run = InUse() + worker; run < capacity_; run += size())
+        f(run);
+  }
+
+ private:
+  EMBAG_DEVICE uint32_t InUse() const {
+    return *count_ < 0 ? 0 : Min<uint32_t>(*count_, capacity_);
+  }
+
+  // Without slots, either each run is one entry, or all the entries lie in the first slice.
+  EMBAG_DEVICE uint32_t FirstRun(uint32_t slice) const {
+    if (slice == 0) return 0;
+    if (slice == slices_) return InUse();
+    return Min(holders_ ? holders_[slice] : slice * kPiece, InUse());
+  }
+
+  const int32_t* count_;
+  uint32_t capacity_;
+  uint32_t slices_;
+  const uint32_t* holders_;
+};
+
+}  // namespace embag::cuda
