@@ -58,6 +58,11 @@ def small_integers(rng, shape, dtype="float32"):
     return rng.integers(-8, 9, shape).astype(jnp.dtype(dtype))
 
 
+def rounded_to(x, dtype):
+    """On a GPU, XLA would drop a bare cast to 16 bits whose result is widened again."""
+    return jax.lax.optimization_barrier(x.astype(dtype))
+
+
 def ragged_offsets(rng, num_bags, used):
     return np.concatenate([[0], np.sort(rng.integers(0, used + 1, num_bags - 1)), [used]])
 
@@ -75,7 +80,7 @@ def _traced_bag(table, ids, offsets, cotangent, weights, options, _native):
         )
 
     out, pull_back = jax.vjp(pool, table, weights)
-    return out, *pull_back(cotangent.astype(out.dtype)), pool(table, weights)
+    return out, *pull_back(rounded_to(cotangent, out.dtype)), pool(table, weights)
 
 
 def bag_and_gradients(table, ids, offsets, cotangent, weights=None, **options):

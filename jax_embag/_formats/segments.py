@@ -69,6 +69,14 @@ def max_by_bag(bags: BagCSR, per_id: Array, initial: float) -> Array:
     return floor.at[bag_ids(bags)].max(per_id, indices_are_sorted=True, mode="drop")
 
 
+def min_by_bag(bags: BagCSR, per_id: Array, initial: int) -> Array:
+    """It is not `-max_by_bag(-x)`, because ptxas can drop the negations from a chain of maxima."""
+    if bags.offsets is None:
+        return per_id.min(axis=1, initial=initial)
+    ceiling = jnp.full((bags.num_bags, *per_id.shape[1:]), initial, per_id.dtype)
+    return ceiling.at[bag_ids(bags)].min(per_id, indices_are_sorted=True, mode="drop")
+
+
 def sum_by_row(bags: BagCSR, per_id: Array, mask: Array) -> Array:
     rows = jnp.where(mask, bags.ids, bags.num_rows)
     zeros = jnp.zeros((bags.num_rows, per_id.shape[-1]), per_id.dtype)

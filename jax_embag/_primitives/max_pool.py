@@ -34,7 +34,7 @@ class _ArgmaxPool(BagKernel[Arrays]):
         best = jnp.where(segments.count_by_bag(bags, is_nan) > 0, jnp.nan, best)
         wins = is_nan | (valid & (rows == segments.spread(bags, best)))
         positions = jnp.where(wins, segments.position_in_bag(bags)[..., None], _NO_POSITION)
-        return _finish(bags, best, -segments.max_by_bag(bags, -positions, -_NO_POSITION), dtype)
+        return _finish(bags, best, segments.min_by_bag(bags, positions, _NO_POSITION), dtype)
 
     def jvp(self, operands: Operands, tangents: Operands, *, dtype: DType) -> PyTree:
         maxima, argmax = self(*operands, dtype=dtype)

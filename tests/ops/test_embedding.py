@@ -15,6 +15,7 @@ from tests.support import (
     compiled,
     kernels_called,
     needs_kernels,
+    rounded_to,
     small_integers,
     x64_for,
 )
@@ -24,7 +25,7 @@ def with_gradient(lookup, table, ids, cotangent, **options):
     @jax.jit
     def run(table, ids, cotangent):
         out, pull_back = jax.vjp(lambda table: lookup(table, ids, **options), table)
-        return out, *pull_back(cotangent.astype(out.dtype))
+        return out, *pull_back(rounded_to(cotangent, out.dtype))
 
     return run(table, ids, cotangent)
 

@@ -13,7 +13,7 @@ from jax_embag._ffi import selection
 from tests import oracle
 from tests.ops import strategies
 from tests.serving.support import BITS, exact_table
-from tests.support import MODES, assert_close, assert_equal, needs_kernels, x64_for
+from tests.support import MODES, assert_close, assert_equal, needs_kernels, rounded_to, x64_for
 
 pytestmark = [needs_kernels, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 SHARE = settings(max_examples=settings.default.max_examples // 3)
@@ -62,7 +62,7 @@ def test_embedding_bag(program):
 
     def run(table, ids, offsets, cotangent, weights):
         out, pull_back = jax.vjp(lambda t, w: pool(t, ids, offsets, w, options), table, weights)
-        return out, *pull_back(cotangent.astype(out.dtype))
+        return out, *pull_back(rounded_to(cotangent, out.dtype))
 
     for (table, ids, offsets, cotangent, weights), got in on_both_paths(run, cases):
         if (starts := closed(ids, offsets)) is None:
