@@ -1,12 +1,14 @@
-"""Compares every native kernel with its pure-JAX reference, on the kernel's own examples."""
+"""Compares every kernel with its pure-JAX reference, on the kernel's own examples.
+
+The references run on the CPU. On the device under test, a fault of its compiler could spoil them.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import backend
 
 from jax_embag._base.promotion import accumulation_dtype, is_float
 from jax_embag._base.types import Array, Arrays, DType, PyTree
@@ -14,35 +16,48 @@ from jax_embag._ffi import selection
 from jax_embag._primitives.kernel import KERNELS, Kernel
 from jax_embag._primitives.sample import Sample
 
-
-def _agrees(got: Array, want: Array) -> bool:
-    """Allows for one rounding to the result's type, and for sums in another order."""
-    if not is_float(want.dtype):
-        return got.dtype == want.dtype and np.array_equal(got, want)
-    rounding, noise = (
-        float(jnp.finfo(t).eps) for t in (want.dtype, accumulation_dtype(want.dtype))
-    )
-    got64, want64 = np.asarray(got, np.float64), np.asarray(want, np.float64)
-    atol = 200 * noise * np.abs(want64).max()
-    return got.dtype == want.dtype and np.allclose(got64, want64, rtol=rounding, atol=atol)
+_ELEMENTS_SHOWN = 3
 
 
-def _fault(kernel: Kernel[PyTree], sample: Sample, device: jax.Device) -> str:
-    """What is wrong with the kernel, or ""."""
+def _difference(got: Array, want: Array) -> str:
+    """Names the elements that differ, or is "". Floats may by a rounding and the order of sums."""
+    got_type, want_type = (f"{x.dtype}{list(x.shape)}" for x in (got, want))
+    if got_type != want_type:
+        return f"it is {got_type}, and not {want_type}"
+    ours, right = np.asarray(got), np.asarray(want)
+    wrong = ours != right
+    if is_float(want.dtype):
+        rounding, noise = (
+            float(jnp.finfo(t).eps) for t in (want.dtype, accumulation_dtype(want.dtype))
+        )
+        ours, right = ours.astype(np.float64), right.astype(np.float64)
+        wrong = ~np.isclose(ours, right, rtol=rounding, atol=200 * noise * np.abs(right).max())
+    shown = [
+        f"{place} is {ours[*place]} and not {right[*place]}"
+        for place in np.argwhere(wrong)[:_ELEMENTS_SHOWN].tolist()
+    ]
+    return f"{wrong.sum()} elements of {got_type} differ: {', '.join(shown)}" if shown else ""
+
+
+def _faults(kernel: Kernel[PyTree], sample: Sample, device: jax.Device) -> Iterator[str]:
     examples, params = zip(*kernel.examples(sample), strict=True)
-    examples = jax.device_put(examples, device)
 
     # Optimizing the references would take most of the time.
     @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-    def run(examples: PyTree) -> Arrays:
-        return jax.tree.leaves([kernel(*x, **p) for x, p in zip(examples, params, strict=True)])
+    def run(examples: PyTree) -> list[Arrays]:
+        return [jax.tree.leaves(kernel(*x, **p)) for x, p in zip(examples, params, strict=True)]
 
     try:
-        got = jax.block_until_ready(run(examples))
+        got = jax.block_until_ready(run(jax.device_put(examples, device)))
     except jax.errors.JaxRuntimeError as error:
-        return f"ERROR in {kernel.name} ({error})"
+        yield f"ERROR in {kernel.name} ({error})"
+        return
     with selection.pure_jax():
-        return "" if all(map(_agrees, got, run(examples))) else f"MISMATCH in {kernel.name}"
+        want = run(jax.device_put(examples, jax.local_devices(backend="cpu")[0]))
+    for example, both in enumerate(zip(got, want, strict=True)):
+        for result, difference in enumerate(map(_difference, *both)):
+            if difference:
+                yield f"MISMATCH in {kernel.name}, example {example}, result {result}: {difference}"
 
 
 def main(dtypes: Sequence[DType]) -> int:
@@ -50,18 +65,22 @@ def main(dtypes: Sequence[DType]) -> int:
     devices = _devices()  # This starts JAX, after which `backend_info` probes the GPUs.
     info = selection.backend_info()
     print(info, flush=True)
+    kernels = [kernel for kernel in KERNELS if kernel.has_native]
     status = 0
     for device in devices:
+        passed = f"{len(kernels)} checks ok"
         if info.platforms.get(platform := _platform_of(device)) != "native":
             reason = selection.why_pure(platform)
             print(f"{device}: pure JAX, so there are no kernels to check. {reason}".rstrip())
-            continue
+            if device.platform != "gpu":
+                continue
+            passed = "the pure-JAX path agrees with the CPU's"
         for dtype in dtypes:
             with jax.enable_x64(dtype == np.float64):
                 sample = Sample(dtype)
-                results = [_fault(x, sample, device) for x in KERNELS if x.has_native]
-            faults = ", ".join(filter(None, results))
-            print(f"{device} {dtype}: {faults or f'{len(results)} checks ok'}", flush=True)
+                faults = [fault for x in kernels for fault in _faults(x, sample, device)]
+            for line in faults or [passed]:
+                print(f"{device} {dtype}: {line}", flush=True)
             status |= bool(faults)
     return status
 
@@ -75,5 +94,8 @@ def _platform_of(device: jax.Device) -> str:
 
 def _devices() -> list[jax.Device]:
     """The default back end's devices, and the CPU's unless JAX_PLATFORMS leaves it out."""
-    cpus = jax.local_devices(backend="cpu") if "cpu" in backend.backends() else []
-    return list(dict.fromkeys([*jax.local_devices(), *cpus]))
+    chosen = jax.config.values["jax_platforms"]
+    if chosen and "cpu" not in chosen.split(","):
+        jax.config.update("jax_platforms", f"{chosen},cpu")  # for the references alone
+        return list(jax.local_devices())
+    return list(dict.fromkeys([*jax.local_devices(), *jax.local_devices(backend="cpu")]))

@@ -93,8 +93,8 @@ def test_temporary_memory_follows_the_ids_not_the_rows(mode, dtype):
 
     base = measure(1000, 16, 10_000)
     assert base < 100 * 80_000
-    # A few [bags, width] arrays. On CUDA, up to three partial rows for every 63 ids, in two calls.
-    partial_rows = 4 * (80_000 // 63 + 5) if ON_CUDA else 0
+    # A few [bags, width] arrays. On CUDA, up to three partial rows for every 64 ids, in two calls.
+    partial_rows = 4 * (80_000 // 64 + 1) if ON_CUDA else 0
     assert measure(1_000_000, 1024, 10_000) < base + (8 * 4 + partial_rows) * 1024 * 4
 
 
@@ -248,6 +248,10 @@ def test_the_self_check_passes_and_calls_every_handler(monkeypatch, dtype):
     ("fault", "verdict"),
     [
         (lambda call, *args, **kwargs: [call(*args, **kwargs)[0] * 1.01], "MISMATCH in row_dot"),
+        (
+            lambda call, *args, **kwargs: [call(*args, **kwargs)[0].at[5].set(np.nan)],
+            "row_dot, example 2, result 0: 1 elements of float32[3000, 1] differ: [5, 0] is nan",
+        ),
         (lambda call, *args, **_: call(*args), "ERROR in row_dot (INVALID_ARGUMENT"),
     ],
 )
@@ -257,6 +261,18 @@ def test_the_self_check_names_a_wrong_kernel(monkeypatch, capsys, fault, verdict
     monkeypatch.setattr(_selfcheck, "KERNELS", [row_dot])
     assert _selfcheck.main([np.dtype("float32")]) == 1
     assert verdict in capsys.readouterr().out
+
+
+def test_the_self_check_starts_the_cpu_for_its_references():
+    """A second back end that is really the CPU's stands in for a GPU."""
+    code = """
+from jax._src import xla_bridge
+xla_bridge.register_backend_factory("other", xla_bridge.make_cpu_client)
+from jax_embag import _selfcheck
+import jax
+print(_selfcheck._devices() == jax.devices("other"), jax.devices("cpu") == jax.devices("other"))
+"""
+    assert output_of("-c", code, JAX_PLATFORMS="other").split() == ["True", "False"]
 
 
 def test_without_jit(path):
