@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24...4.1)
 project(jax_embag LANGUAGES CXX)
 
 option(JAX_EMBAG_WERROR "Treat compiler warnings as errors" OFF)
-set(JAX_EMBAG_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO with nvcc and a driver")
+set(JAX_EMBAG_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO with an NVIDIA driver")
 set(JAX_EMBAG_CUDA_REPORT "" CACHE PATH "Keep nvcc's PTX in this folder, and print what kernels use")
 option(EMBAG_KERNEL_TESTS "Build the CPU kernels' test program instead of the modules" OFF)
 set(EMBAG_TEST_PROGRAM_DIR "" CACHE PATH "Also build that program, into this folder")

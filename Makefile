@@ -67,6 +67,11 @@ $(VENV)/gpu-compiler: | $(VENV)/built
 	  jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version
 	@touch $@
 
+# The compiler that a build asks for on a host without one. A test configures the project with it.
+$(VENV)/toolkit: | $(BIN)/pip
+	$(BIN)/pip install --quiet --upgrade --target $@ \
+	  "$$(cd ffi/cuda && $(abspath $(BIN))/python -c 'import build_host; print(build_host.toolkit_requirement())')"
+
 # On a GPU, with the packages that PYTHON already has. It installs nothing, so it needs no network.
 check-gpu:
 	$(PYTHON) tools/check_gpu.py $(ARGS)

@@ -57,7 +57,7 @@ def _configure_cpu() -> None:
 def _load_cuda() -> str:
     """Gives the reason if the module is unusable. That must not stop a program on the CPU."""
     if importlib.util.find_spec("jax_embag._cuda") is None:
-        return "To build them, install it again with JAX_EMBAG_CUDA=ON, which needs nvcc."
+        return "To build them, install it again from source, with JAX_EMBAG_CUDA=ON."
     try:
         module = importlib.import_module("jax_embag._cuda")
     except ImportError as error:

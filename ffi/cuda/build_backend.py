@@ -1,0 +1,60 @@
+"""The project's build back end: scikit-build-core, which also asks for nvcc if the host needs one.
+
+A build cannot see which extras were chosen, so it goes by JAX_EMBAG_CUDA and by the host.
+"""
+
+import os
+import re
+import sys
+
+import build_host
+from scikit_build_core import build
+from scikit_build_core.build import (
+    build_editable,
+    build_sdist,
+    build_wheel,
+    get_requires_for_build_sdist,
+    prepare_metadata_for_build_editable,
+    prepare_metadata_for_build_wheel,
+)
+
+__all__ = [
+    "build_editable",
+    "build_sdist",
+    "build_wheel",
+    "get_requires_for_build_editable",
+    "get_requires_for_build_sdist",
+    "get_requires_for_build_wheel",
+    "prepare_metadata_for_build_editable",
+    "prepare_metadata_for_build_wheel",
+]
+
+Settings = dict[str, str | list[str]] | None
+
+
+def _cmake_option(name: str, settings: Settings) -> str | None:
+    """Its value, if pip's `--config-settings` or a variable of CMake arguments sets it."""
+    given = [os.environ.get("SKBUILD_CMAKE_DEFINE", ""), os.environ.get("SKBUILD_CMAKE_ARGS", "")]
+    given += [f"{key}={value}" for key, value in (settings or {}).items()]
+    given.append(os.environ.get("CMAKE_ARGS", ""))
+    values = re.findall(rf"{name}(?::\w+)?=([^\s;']+)", " ".join(given))
+    return values[-1] if values else None
+
+
+def _compiler_requirements(settings: Settings) -> list[str]:
+    option = _cmake_option("JAX_EMBAG_CUDA", settings) or os.environ.get("JAX_EMBAG_CUDA", "AUTO")
+    wanted = option.upper() == "ON" or (option.upper() == "AUTO" and build_host.load_driver())
+    named = _cmake_option("CMAKE_CUDA_COMPILER", settings) or os.environ.get("CUDACXX")
+    if sys.platform == "linux" and wanted and not named and not build_host.system_nvcc():
+        return [build_host.toolkit_requirement()]
+    return []
+
+
+def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
+    usual = build.get_requires_for_build_wheel(config_settings)
+    return usual + _compiler_requirements(config_settings)
+
+
+def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
+    usual = build.get_requires_for_build_editable(config_settings)
+    return usual + _compiler_requirements(config_settings)
