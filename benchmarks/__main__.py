@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Callable, Iterable
@@ -13,6 +14,7 @@ from benchmarks import (
     accuracy,
     bags,
     dots,
+    kernels,
     lookups,
     loops,
     machine,
@@ -33,6 +35,7 @@ _SUITES = (
     *("lookups", "skew", "multi", "multiply"),
     *("packing", "vocabulary", "dots", "quantized", "quantizing"),
 )
+_GPU_SUITES = ("large", "large-models", "kernels")
 
 
 def _arguments() -> argparse.Namespace:
@@ -43,9 +46,9 @@ def _arguments() -> argparse.Namespace:
     tasks = [task.name.lower() for task in Task]
     parser.add_argument(
         "--suite",
-        choices=("large", *_SUITES),
+        choices=(*_SUITES, *_GPU_SUITES),
         nargs="+",
-        help="by default all, and large only on a GPU",
+        help=f"by default all, but {', '.join(_GPU_SUITES)} only on a GPU",
     )
     parser.add_argument("--task", choices=tasks, nargs="+", default=tasks, help="by default, all")
     parser.add_argument("--match", default="", help="only bag workloads whose name holds this")
@@ -75,17 +78,25 @@ def main() -> None:
 
     rate = facts["copies, GB/s read and written" if machine.on_gpu() else "streaming reads, GB/s"]
 
+    tasks = [Task[task.upper()] for task in arguments.task]
+
+    def matching(listed: Iterable[workloads.Workload]) -> list[workloads.Workload]:
+        return [workload for workload in listed if arguments.match in str(workload)]
+
     def of_bags(name: str, listed: Iterable[workloads.Workload]) -> Callable[..., Iterable[Report]]:
-        chosen = [workload for workload in listed if arguments.match in str(workload)]
-        tasks = [Task[task.upper()] for task in arguments.task if chosen]
-        return lambda effort: bags.run(name, chosen, tasks, effort, rate)
+        chosen = matching(listed)
+        return lambda effort: bags.run(name, chosen, tasks if chosen else [], effort, rate)
 
     brief = arguments.quick and not (arguments.suite or arguments.match)
-    suites = {
+    suites: dict[str, Callable[[Effort], Iterable[Report]]] = {
         "main": of_bags("main", workloads.MAIN[:5] if brief else workloads.MAIN),
         "widths": of_bags("widths", workloads.WIDTHS),
         "large": of_bags("large", workloads.LARGE),
-        "models": models.run,
+        "large-models": functools.partial(models.run, "large-models", workloads.LARGE_MODELS),
+        "kernels": lambda _: kernels.run(
+            matching(workloads.LARGE), matching(workloads.LARGE_MODELS), tasks, rate
+        ),
+        "models": functools.partial(models.run, "models", workloads.MODELS),
         "scaling": bags.run_scaling,
         "loops": loops.run,
         "memory": memory.run,
@@ -101,10 +112,12 @@ def main() -> None:
     }
     tables = []
     usual = _SUITES[: 1 if brief else 2 if arguments.match else None]
-    for name in arguments.suite or (("large", *usual) if machine.on_gpu() and not brief else usual):
+    names = arguments.suite or ((*_GPU_SUITES, *usual) if machine.on_gpu() and not brief else usual)
+    # Once it has run, the profiler can slow launches down, so its suite comes last.
+    for name in sorted(names, key=lambda name: name == "kernels"):
         for table in suites[name](effort):
-            print(table, flush=True)
-            tables.append(table)
+            tables.append(table.flagged(machine.baseline_flaw()))
+            print(tables[-1], flush=True)
         saved = {"machine": facts, "effort": dataclasses.asdict(effort)}
         saved["tables"] = {table.title: table.rows for table in tables}
         (arguments.out / "results.json").write_text(json.dumps(saved, indent=1))

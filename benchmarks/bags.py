@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from benchmarks import bare, in_jax, in_torch
-from benchmarks.contenders import FBGEMM, LIBRARIES, OURS, PLAIN, TORCH, Task
+from benchmarks.contenders import FBGEMM, LIBRARIES, OURS, PLAIN, TORCH, Contender, Task
 from benchmarks.report import Report, Result, measure, progress, time_table
 from benchmarks.timing import Effort, race
 from benchmarks.workloads import PADDING, Data, Workload
@@ -16,7 +16,7 @@ _PEERS = {Task.ROWWISE: [FBGEMM], Task.ADAGRAD: [TORCH], Task.ADAM: [TORCH]}
 _Results = Mapping[str, Mapping[str, Result]]
 
 
-def _least_bytes(task: Task, workload: Workload, data: Data) -> float:
+def least_bytes(task: Task, workload: Workload, data: Data) -> float:
     """What must cross to or from memory if no table is cached, and each row crosses once a pass."""
     total = 0
     for table, (ids, *_), target in zip(data.tables, data.batches[0], data.targets, strict=True):
@@ -28,6 +28,10 @@ def _least_bytes(task: Task, workload: Workload, data: Data) -> float:
         elif task is Task.DENSE:
             total += table.nbytes
     return total
+
+
+def contenders_for(task: Task, workload: Workload, data: Data) -> dict[str, Contender]:
+    return {k: v for make in _MAKERS for k, v in make(task, workload, data).items()}
 
 
 def run(
@@ -42,12 +46,12 @@ def run(
         tolerance = 1e-4 if workload.dtype == "float32" else 0.03
         for task in tasks:
             progress(f"[{name} {number}/{len(workloads)}] {workload}: {task.value}")
-            contenders = {k: v for make in _MAKERS for k, v in make(task, workload, data).items()}
+            contenders = contenders_for(task, workload, data)
             # A step's division magnifies the rounding of an element whose gradient is near zero.
             order = 2 if task.is_step or workload.dtype != "float32" else np.inf
             own = results[task][str(workload)] = measure(contenders, effort, tolerance, order)
             del contenders
-            speed = _least_bytes(task, workload, data) / own[OURS].milliseconds / 1e6
+            speed = least_bytes(task, workload, data) / own[OURS].milliseconds / 1e6
             share = shares[task, str(workload)] = f"{speed / rate:.0%}"
             times = (f"{library} {result.milliseconds:.3g} ms" for library, result in own.items())
             progress(f"  {', '.join(times)}; {share} of the bandwidth")

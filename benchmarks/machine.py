@@ -6,6 +6,7 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,18 @@ def on_gpu() -> bool:
 def has_fbgemm() -> bool:
     """Only its CPU build is used. Without it, its column and its ratios are left out."""
     return not on_gpu() and importlib.util.find_spec("fbgemm_gpu") is not None
+
+
+def baseline_flaw() -> str | None:
+    """Why a comparison with plain JAX would flatter us here.
+
+    On a GPU these releases add floats in a compare-and-swap loop, and not with the atomic add. With
+    repeated ids, that makes a table's gradient hundreds of times slower.
+    """
+    version = importlib.metadata.version("jaxlib")
+    if on_gpu() and (0, 10, 2) <= tuple(map(int, re.findall(r"\d+", version)[:3])) <= (0, 11, 0):
+        return f"jaxlib {version} has a slow scatter-add on GPUs, so use 0.11.1 or later"
+    return None
 
 
 def choose_device() -> None:

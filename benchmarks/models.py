@@ -1,7 +1,7 @@
-"""Training steps on many tables: stacked, separate, in FBGEMM, and in the bare loop."""
+"""Training steps on many tables: stacked, separate, and in the peers."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -9,10 +9,10 @@ import numpy as np
 
 import jax_embag as je
 from benchmarks import bare, in_jax, in_torch
-from benchmarks.contenders import BARE, DEFAULT_PAGES, FBGEMM, Contender, Task
+from benchmarks.contenders import BARE, DEFAULT_PAGES, FBGEMM, PLAIN, Contender, Task
 from benchmarks.report import Report, measure, progress
 from benchmarks.timing import Effort
-from benchmarks.workloads import MODELS, Data, Feature
+from benchmarks.workloads import LARGE_MODELS, Data, Feature, Workload
 
 STACKED, KEYED, SEPARATE = "stacked", "stacked, KeyedBags", "separate"
 _FORMS = STACKED, KEYED, SEPARATE
@@ -50,23 +50,27 @@ def ours(data: Data, form: str) -> Contender:
     return in_jax.training(Task.ROWWISE, data, loss, variables, arguments, tables_of)
 
 
-def run(effort: Effort) -> Iterator[Report]:
+def _contenders(workload: Workload) -> dict[str, Contender]:
+    """A GPU has neither FBGEMM nor the bare loop, so plain JAX joins in on the large workloads."""
+    data = workload.data()
+    contenders = {form: ours(data, form) for form in _FORMS}
+    for make in (in_torch.fbgemm, bare.step, *([in_jax.plain] if workload in LARGE_MODELS else [])):
+        contenders |= make(Task.ROWWISE, workload, data)
+    return contenders
+
+
+def run(suite: str, workloads: Sequence[Workload], effort: Effort) -> Iterator[Report]:
     times, ratios = [], []
-    for workload in MODELS:
-        progress(f"[models] {workload}")
-        data = workload.data()
-        contenders = {form: ours(data, form) for form in _FORMS}
-        for make in (in_torch.fbgemm, bare.step):
-            contenders |= make(Task.ROWWISE, workload, data)
-        results = measure(contenders, effort, order=2)
-        del contenders
-        order = *_FORMS, FBGEMM, f"{FBGEMM}, {DEFAULT_PAGES}", BARE
+    for workload in workloads:
+        progress(f"[{suite}] {workload}")
+        results = measure(_contenders(workload), effort, order=2)
+        order = *_FORMS, PLAIN, FBGEMM, f"{FBGEMM}, {DEFAULT_PAGES}", BARE
         own = {name: results[name].milliseconds for name in order if name in results}
         compiles = {f"{x}, compile s": results[x].compile_seconds for x in _FORMS}
         times.append({"Workload": str(workload), **own, **compiles})
-        pairs = *((FBGEMM, form) for form in _FORMS), (STACKED, BARE)
+        pairs = *((peer, form) for peer in (PLAIN, FBGEMM) for form in _FORMS), (STACKED, BARE)
         ratios.append({f"{a} / {b}": own[a] / own[b] for a, b in pairs if {a, b} <= own.keys()})
-    yield Report(f"models: {Task.ROWWISE.value}", times)
+    yield Report(f"{suite}: {Task.ROWWISE.value}", times)
     means = {name: statistics.geometric_mean(row[name] for row in ratios) for name in ratios[0]}
-    named = zip([*map(str, MODELS), "Geometric mean"], [*ratios, means], strict=True)
-    yield Report("models: ratios of times", [{"Workload": name, **row} for name, row in named])
+    named = zip([*map(str, workloads), "Geometric mean"], [*ratios, means], strict=True)
+    yield Report(f"{suite}: ratios of times", [{"Workload": name, **row} for name, row in named])

@@ -8,7 +8,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from benchmarks import machine
-from benchmarks.contenders import BARE, DEFAULT_PAGES, LIBRARIES, OURS, Contender, check_agreement
+from benchmarks.contenders import (
+    BARE,
+    DEFAULT_PAGES,
+    LIBRARIES,
+    OURS,
+    PLAIN,
+    Contender,
+    check_agreement,
+)
 from benchmarks.timing import Effort, race
 
 RATIO, OVER_BARE = "Peer / ours", "Ours / bare loop"
@@ -25,6 +33,12 @@ class Result:
 class Report:
     title: str
     rows: list[dict[str, Any]]  # A row leaves out the columns that it has nothing for.
+
+    def flagged(self, flaw: str | None) -> "Report":
+        """With a flaw of plain JAX in the title, if a figure here rests on plain JAX."""
+        if flaw and any(PLAIN in str(row) for row in self.rows):
+            return Report(f"{self.title} (NOT A FAIR BASELINE: {flaw})", self.rows)
+        return self
 
     def __str__(self) -> str:
         header = list(dict.fromkeys(column for row in self.rows for column in row))

@@ -197,6 +197,10 @@ LARGE = (
     Workload(1_000_000, 128, 32768, 32, dtype="bfloat16"),
 )
 
+LARGE_MODELS = (
+    dataclasses.replace(MAIN[-1], bags=8192, title="DLRM-DCNv2, 26 tables, 8192 samples"),
+)
+
 # Widths from 1 to 1024, every other one with ragged bags, in tables of at most 256 MB.
 WIDTHS = tuple(
     Workload(min(1_000_000, 64_000_000 // width), width, 2048, 16, lengths=lengths)
