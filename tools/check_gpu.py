@@ -1,7 +1,7 @@
 """Builds the CUDA kernels with what is installed, and checks and times them on this host's GPU.
 
 It needs no network. Each stage writes its log, and its verdict in summary.json, as it goes. A stage
-that fails or runs out of time does not stop the later ones.
+that fails or runs out of time says why, and does not stop the later ones.
 """
 
 import argparse
@@ -26,8 +26,13 @@ SITE = BUILD / "site"  # holds the extension modules, and any wheels that were c
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "torch", "nanobind", "pytest", "pytest-xdist")
 _TYPES = ("float32", "bfloat16", "float16", "float64")
-_SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 _GRACE_SECONDS = 10  # for an interrupted stage to print what it has found
+# How the self-check, pytest, Python, the compilers and the sanitizer report a fault.
+_COMPLAINT = re.compile(
+    r"MISMATCH|ERROR(?! SUMMARY: 0 )|FAILED|(?:[Ee]rror|Exception):|CMake Error|Fatal Python"
+    r"|^=+ (?:Invalid|Barrier|Race|Warning)"
+)
+_COMPLAINTS_SHOWN = 10
 
 Command = Sequence[str | Path]
 
@@ -37,16 +42,18 @@ class Stage:
     """Commands that check one thing.
 
     Attributes:
-        steps: they run in order, until one fails. The commands of one step run at the same time.
+        steps: they run in order. The commands of one step run at the same time.
         weight: its share of the time that is left, beside the later stages. None takes it all.
         proof: a pattern that the log must hold, since a command that checks nothing also succeeds.
         environment: variables to set.
+        chained: whether a step needs those before it, so that a failure ends the stage.
     """
 
     steps: Sequence[Sequence[Command]]
     weight: int | None
     proof: str
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
+    chained: bool = False
 
 
 def _build_steps(wheels: Sequence[Path]) -> list[list[Command]]:
@@ -67,40 +74,58 @@ def _build_steps(wheels: Sequence[Path]) -> list[list[Command]]:
     return [[command] for command in commands]
 
 
+def _sanitizer_steps(self_check: Command) -> list[list[Command]]:
+    """One tool at a time, so that each has the GPU, and a stretch of the log, to itself."""
+    sanitizer = [
+        *("compute-sanitizer", "--error-exitcode", "1", "--print-limit", "20"),
+        *("--report-api-errors", "no"),  # XLA tries calls that it expects to fail.
+        *("--target-processes", "application-only"),  # Its children are only compilers.
+        *("--launch-timeout", "120"),  # Python may take more than the default 10 s to reach CUDA.
+        *("--kernel-name", "kns=embag"),
+    ]
+    # Each buffer gets an allocation of its own, or an overrun would stay inside XLA's pool.
+    unpooled = "env", "XLA_PYTHON_CLIENT_ALLOCATOR=platform"
+    return [
+        # CUB's kernels work in our scratch, but their races and barriers are not ours to check.
+        [[*unpooled, *sanitizer, "--kernel-name", "kns=cub", "--tool", "memcheck", *self_check]],
+        [[*sanitizer, "--tool", "racecheck", *self_check]],
+        [[*sanitizer, "--tool", "synccheck", *self_check]],
+    ]
+
+
 def plan(out: Path, wheels: Sequence[Path], rehearse: bool) -> dict[str, Stage]:
     """The stages, the most telling first."""
     python = [sys.executable, "-m"]
     self_check = [*python, "jax_embag", "--type"]
+    self_checks: list[Command] = [
+        [*prefix, *self_check, name]
+        for prefix in ([], ["env", "JAX_EMBAG_BACKEND=jax"])
+        for name in _TYPES
+    ]
     # With these settings, JAX raises if it finds no GPU.
     gpu_alone = {"JAX_PLATFORMS": "cpu" if rehearse else "cuda"}
     gpu_first = {"JAX_PLATFORMS": "cpu" if rehearse else "cuda,cpu"}
-    sanitizer: Command = [
-        *("compute-sanitizer", "--error-exitcode", "1", "--print-limit", "20"),
-        *("--report-api-errors", "no"),  # XLA tries calls that it expects to fail.
-        *("--kernel-name", "kns=embag", "--kernel-name", "kns=cub"),
-    ]
+    # The sanitizer then sees each launch, and no graph is captured while buffers come and go.
+    without_graphs = {"XLA_FLAGS": "--xla_gpu_enable_command_buffer="}
     tests: Command = [
         *(*python, "pytest", "tests", "-m", "kernels and not pure", "--verbose", "--tb", "short"),
         *("--numprocesses", "auto", "--maxprocesses", "12", "--continue-on-collection-errors"),
-        # These test no kernel, and need dataframe libraries that the host may lack.
+        # These test no kernel, and need packages that the host may lack.
         *("--ignore", "tests/formats/test_columns.py", "--ignore", "tests/raw/test_raw_ids.py"),
+        *("--ignore", "tests/cuda/test_option.py"),
     ]
     benchmark: Command = [
-        *(*python, "benchmarks", "--quick", "--suite", "large", "--out", str(out)),
-        *("--task", "forward", "dense", "rowwise"),
+        *(*python, "benchmarks", "--quick", "--suite", "large", "large-models", "kernels"),
+        *("--task", "forward", "dense", "rowwise", "--out", str(out)),
     ]
     stages = {
-        "build": Stage(_build_steps(wheels), None, r"jax_embag/_cuda\."),
-        "self-check": Stage([[[*self_check, name] for name in _TYPES]], 2, "checks ok", gpu_alone),
+        "build": Stage(_build_steps(wheels), None, r"jax_embag/_cuda\.", chained=True),
+        "self-check": Stage([self_checks], 2, "checks ok", gpu_alone),
         "tests": Stage([[tests]], 4, r"\d+ passed", gpu_first),
         "sanitizer": Stage(
-            [[[*sanitizer, "--tool", tool, *self_check, "bfloat16"] for tool in _SANITIZER_TOOLS]],
-            2,
-            "checks ok",
-            # Each buffer gets an allocation of its own, or an overrun would stay inside XLA's pool.
-            gpu_alone | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"},
+            _sanitizer_steps([*self_check, "bfloat16"]), 3, "checks ok", gpu_alone | without_graphs
         ),
-        "benchmark": Stage([[benchmark]], 3, "Geometric mean", gpu_first),
+        "benchmark": Stage([[benchmark]], 4, "kernels: milliseconds", gpu_first),
     }
     if rehearse:
         del stages["sanitizer"]  # It starts no program without a driver.
@@ -119,45 +144,65 @@ def _stop(processes: Sequence[subprocess.Popen[bytes]]) -> None:
                 process.wait(deadline - time.monotonic())
 
 
+def _ending(status: int | None) -> str:
+    if status is None:
+        return "was still running"
+    return f"exited with {status}" if status >= 0 else f"was killed ({signal.strsignal(-status)})"
+
+
 def _run_together(
     commands: Sequence[Command], environment: dict[str, str], log: TextIO, deadline: float
-) -> bool:
-    processes = []
+) -> dict[str, int | None]:
+    """Gives each command's exit status, or None if it was still running at the deadline."""
+    processes = {}
     try:
         for command in commands:
-            print("$", shlex.join(map(str, command)), file=log, flush=True)
-            processes.append(
-                subprocess.Popen(
-                    command, cwd=ROOT, env=environment, stdout=log, stderr=log, process_group=0
-                )
+            print("$", text := shlex.join(map(str, command)), file=log, flush=True)
+            processes[text] = subprocess.Popen(
+                command, cwd=ROOT, env=environment, stdout=log, stderr=log, process_group=0
             )
-        statuses = [process.wait(deadline - time.monotonic()) for process in processes]
-        return not any(statuses)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for process in processes.values():
+                process.wait(deadline - time.monotonic())
+        statuses = {text: process.poll() for text, process in processes.items()}
     finally:
-        _stop(processes)
+        _stop([*processes.values()])
+    for text, status in statuses.items():
+        print(f"# {_ending(status)}: {text}", file=log, flush=True)
+    return statuses
 
 
-def run_stage(stage: Stage, log_path: Path, seconds: float) -> str:
-    """Gives "passed", "failed" or "out of time"."""
+def run_stage(stage: Stage, log_path: Path, seconds: float) -> tuple[str, list[str]]:
+    """Gives "passed", "failed" or "out of time", and the reasons for the last two."""
     deadline = time.monotonic() + seconds
     environment = os.environ | stage.environment
     environment |= {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
+        "PYTHONFAULTHANDLER": "1",  # A crash then says where it happened.
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Several processes share the GPU.
     }
+    statuses: dict[str, int | None] = {}
+    reasons = []
     log_path.unlink(missing_ok=True)
     with log_path.open("a") as log:
         try:
-            succeeded = all(_run_together(step, environment, log, deadline) for step in stage.steps)
-        except subprocess.TimeoutExpired:
-            return "out of time"
+            for step in stage.steps:
+                statuses |= _run_together(step, environment, log, deadline)
+                if None in statuses.values() or (stage.chained and any(statuses.values())):
+                    break
         except OSError as error:  # A program is missing.
-            print(error, file=log)
-            return "failed"
-    proved = re.search(stage.proof, log_path.read_text(errors="replace"))
-    return "passed" if succeeded and proved else "failed"
+            reasons.append(str(error))
+    text = log_path.read_text(errors="replace")
+    reasons += [f"{_ending(status)}: {name}" for name, status in statuses.items() if status != 0]
+    if not reasons and re.search(stage.proof, text):
+        return "passed", []
+    lines = text.splitlines()
+    complaints = [*dict.fromkeys(filter(_COMPLAINT.search, lines))][:_COMPLAINTS_SHOWN]
+    reasons = reasons or [f"it checked nothing: its log lacks {stage.proof!r}"]
+    verdict = "out of time" if None in statuses.values() else "failed"
+    return verdict, reasons + (complaints or lines[-_COMPLAINTS_SHOWN:])
 
 
 def run_stages(stages: dict[str, Stage], out: Path, seconds: float, host: dict[str, str]) -> bool:
@@ -166,7 +211,7 @@ def run_stages(stages: dict[str, Stage], out: Path, seconds: float, host: dict[s
     summary = json.loads(path.read_text()) if path.exists() else {}
     summary["host"] = host
 
-    def record(name: str, verdict: str, **details: int) -> None:
+    def record(name: str, verdict: str, **details: object) -> None:
         summary[name] = {"verdict": verdict, **details}
         path.write_text(json.dumps(summary, indent=1) + "\n")
 
@@ -177,10 +222,10 @@ def run_stages(stages: dict[str, Stage], out: Path, seconds: float, host: dict[s
         weights = sum(later.weight or 0 for later in list(stages.values())[number:])
         share = 1 if stage.weight is None else stage.weight / weights
         record(name, "started")
-        verdict = run_stage(stage, log, share * (deadline - start))
-        record(name, verdict, seconds=round(time.monotonic() - start))
+        verdict, why = run_stage(stage, log, share * (deadline - start))
+        record(name, verdict, seconds=round(time.monotonic() - start), why=why)
         print(f"== {name}: {verdict} after {summary[name]['seconds']} s", flush=True)
-        print(*log.read_text(errors="replace").splitlines()[-12:], sep="\n", flush=True)
+        print(*why or log.read_text(errors="replace").splitlines()[-12:], sep="\n", flush=True)
     return all(summary[name]["verdict"] == "passed" for name in stages)
 
 
@@ -189,6 +234,9 @@ def describe_host() -> dict[str, str]:
     query = "nvidia-smi --query-gpu=name,compute_cap,driver_version --format=csv,noheader"
     return {
         "gpu": subprocess.getoutput(query),
+        "commit": subprocess.getoutput(
+            f"git -C {shlex.quote(str(ROOT))} describe --always --dirty"
+        ),
         "nvcc": subprocess.getoutput("nvcc --version").splitlines()[-1],
         "python": sys.version.split()[0],
         **{name: installed.get(name, "missing") for name in _PACKAGES},
