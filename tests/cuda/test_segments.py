@@ -102,6 +102,24 @@ def test_one_id_a_million_times(isa, rng):
     assert_equal(gradient.todense()[:, 0], [0, 0, value, 0])
 
 
+@pytest.mark.skipif(not kernels.ON_CUDA, reason="the CPU adds in longer chains")
+def test_a_sum_of_millions_stays_accurate():
+    ids = jnp.zeros(2**22, np.int32)
+    total = je.embedding_bag(np.full((1, 1), 0.1, np.float32), ids, mode="sum")
+    assert_close(total, [ids.size * float(np.float32(0.1))])
+
+
+@pytest.mark.parametrize(
+    ("height", "width", "count"),
+    [(30, 4, 3000), (200, 4, 3000), (3000, 4, 3000), (9000, 67, 20_000)],
+)
+def test_slices_with_few_and_with_many_workers(isa, rng, height, width, count):
+    """A short table's slices get one or four, a small batch's 32, and a large batch's eight."""
+    table, cotangent = small_integers(rng, (height, width)), small_integers(rng, (2, width))
+    ids, offsets = rng.integers(height, size=count), np.array([0, 9, count])
+    check_against_oracle(table, ids, offsets, cotangent, None, assert_equal, mode="sum")
+
+
 def test_a_bags_bits_follow_from_the_bag_alone(rng):
     table, ids = rng.standard_normal((500, 12), np.float32), rng.integers(500, size=5100)
     results = []

@@ -15,7 +15,7 @@ inline constexpr uint32_t kNoRow = kMaxRows;
 struct BagIds {
   const void* ids;
   bool wide;
-  uint32_t no_padding;  // 0 or 1, so that one instruction tests for padding
+  uint32_t no_padding;  // 1 if no id can be padding. As a bool, it would cost instructions.
   uint64_t padding;
   uint64_t height;  // Read as unsigned, a negative id is not below it.
 
@@ -27,7 +27,7 @@ struct BagIds {
         height(wide ? bags.num_rows : std::min(bags.num_rows, int64_t{1} << 31)) {}
 
   // Gives the rows of the range's first N ids, with kNoRow for an id that is not valid or lies past
-  // the end. Sets `bad` if an id is.
+  // the end. Sets `bad` if an id lies outside the table and is not padding.
   template <int N>
   EMBAG_DEVICE void ReadRows(Range range, Pack<uint32_t, N>& rows, uint32_t& bad) const {
     wide ? ReadAs<uint64_t>(range, rows, bad) : ReadAs<uint32_t>(range, rows, bad);

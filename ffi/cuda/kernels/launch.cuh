@@ -15,9 +15,9 @@ inline constexpr int kWarpThreads = 32;
 // These kernels wait on memory, so the more threads an SM holds, the better. Each is compiled for a
 // number of resident threads, which caps a thread's share of the SM's 65,536 registers. The choices
 // come from nvcc 13.0's report for sm_90, and a test checks that none makes a kernel spill.
-inline constexpr int kWith40Registers = 1536;
-inline constexpr int kWith48Registers = 1280;
-inline constexpr int kWith64Registers = 1024;
+inline constexpr int kThreadsAt40Registers = 1536;
+inline constexpr int kThreadsAt48Registers = 1280;
+inline constexpr int kThreadsAt64Registers = 1024;
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 inline constexpr int kMostResident = 1024;  // ptxas warns of a bound that an SM cannot reach.
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kResident>)
 }
 
 // Calls f(i) for each i below `count`, on `team` threads together: a power of two up to a warp.
-template <int kResident = kWith40Registers, typename F>
+template <int kResident = kThreadsAt40Registers, typename F>
 void ForEach(const Call& call, int64_t count, F f, int team = 1) {
   const dim3 block(team, kBlockThreads / team);
   Launch(call, CeilDiv(count, block.y), block, EachKernel<kResident, F>, f, count);
@@ -83,7 +83,7 @@ void ForEach(const Call& call, int64_t count, F f, int team = 1) {
 
 // Calls f(row, pack) on a thread each. Neighbouring threads take neighbouring packs, and narrow
 // rows share a warp. There are at most kMaxIds rows.
-template <int kResident = kWith40Registers, typename F>
+template <int kResident = kThreadsAt40Registers, typename F>
 void ForEachPack(const Call& call, int64_t rows, int64_t packs, F f) {
   if (packs == 0) return;
   const Tiles tiles(packs, kBlockThreads);

@@ -11,7 +11,7 @@ template <typename S>
 struct SumReducer {
   using Sum = typename S::Sum;
   static constexpr int kLanes = S::kLanes;
-  static constexpr int kResident = S::kIsLarge ? kWith64Registers : kWith48Registers;
+  static constexpr int kResident = S::kIsLarge ? kThreadsAt64Registers : kThreadsAt48Registers;
   using Total = Pack<Sum, kLanes>;
 
   Gather<S, BagIds> gather;
@@ -66,7 +66,7 @@ template <typename S>
 struct MaxReducer {
   using Sum = typename S::Sum;
   static constexpr int kLanes = S::kLanes;
-  static constexpr int kResident = kWith64Registers;
+  static constexpr int kResident = kThreadsAt64Registers;
   using Total = Maxima<Sum, kLanes>;
   static_assert(sizeof(Total) <= kForMaxima.partial_rows * kLanes * sizeof(Sum));
 

@@ -2,8 +2,8 @@
 //
 // Shapes allow a run for each entry, but skewed ids make far fewer, and the host cannot know how
 // many. So the entries are cut into slices of kPiece, and the workers of a slice take the runs that
-// end in it. A slice then has under 2 * kPiece entries to sum, however they fall into runs, because
-// the later pieces of long runs have been summed before.
+// end in it. The later pieces of long runs have been summed before, so no worker has 2 * kPiece
+// entries to sum, however the ids are skewed.
 #pragma once
 
 #include "ffi/common/run_jobs.h"
@@ -16,7 +16,7 @@ template <typename S>
 struct RunReducer {
   using Sum = typename S::Sum;
   static constexpr int kLanes = S::kLanes;
-  static constexpr int kResident = S::kIsLarge ? kWith64Registers : kWith40Registers;
+  static constexpr int kResident = S::kIsLarge ? kThreadsAt64Registers : kThreadsAt40Registers;
   using Total = Pack<Sum, kLanes>;
 
   Gather<S, EntryIds> gather;
@@ -34,7 +34,7 @@ struct RunReducer {
         position_in_bag(runs.entries.position_in_bag),
         stored(!runs.offsets) {}
 
-  // Most runs have one or two entries, so a round takes only two.
+  // In a tall table most runs have one or two entries, so a round takes only two.
   EMBAG_DEVICE Total Reduce(uint32_t run, Range range, uint32_t column) const {
     if (stored)
       return Decode<Sum>(ReadRow<typename S::Element, kLanes>(gather.table, run, column),
@@ -72,23 +72,26 @@ inline Segments SegmentsOf(const SortedGrad& runs) {
 // to exactly one, whatever the offsets hold.
 class Workers {
  public:
-  // A slice's workers take its runs in turn, so together they read a 32-byte sector of each array.
-  static constexpr uint32_t kPerSlice = 8;
-
   template <typename Total>
   Workers(const SortedGrad& runs, const Slots<Total>& slots)
       : count_(runs.count),
         capacity_(runs.capacity),
         slices_(std::max<int64_t>(CeilDiv(slots.segments.terms, kPiece), 1)),
-        holders_(slots.holders) {}
+        holders_(slots.holders) {
+    // Eight workers read a 32-byte sector of each array together. A batch too small to fill the GPU
+    // gets more. A short table has few runs to a slice, and more workers than runs would idle.
+    const auto wants_more = [&] { return shift_ < 3 || int64_t{size()} * slots.packs < kFullGpu; };
+    while (1u << shift_ < kPiece && 2 * size() <= capacity_ && wants_more()) ++shift_;
+  }
 
-  EMBAG_INLINE uint32_t size() const { return slices_ * kPerSlice; }
+  EMBAG_INLINE uint32_t size() const { return slices_ << shift_; }
 
+  // A slice's workers take its runs in turn.
   template <typename F>
   EMBAG_DEVICE void ForRunsInUse(uint32_t worker, F f) const {
-    const uint32_t slice = worker / kPerSlice, end = FirstRun(slice + 1);
-    _Pragma("unroll 1") for (uint32_t run = FirstRun(slice) + worker % kPerSlice; run < end;
-                             run += kPerSlice) f(run);
+    const uint32_t slice = worker >> shift_, per_slice = 1u << shift_, end = FirstRun(slice + 1);
+    const uint32_t first = FirstRun(slice) + (worker & (per_slice - 1));
+    _Pragma("unroll 1") for (uint32_t run = first; run < end; run += per_slice) f(run);
   }
 
   template <typename F>
@@ -98,6 +101,8 @@ class Workers {
   }
 
  private:
+  static constexpr int64_t kFullGpu = 1 << 17;  // about the threads that an H100 holds at once
+
   EMBAG_DEVICE uint32_t InUse() const {
     return *count_ < 0 ? 0 : Min<uint32_t>(*count_, capacity_);
   }
@@ -113,6 +118,7 @@ class Workers {
   uint32_t capacity_;
   uint32_t slices_;
   const uint32_t* holders_;
+  int shift_ = 0;  // A slice has 2^shift_ workers.
 };
 
 }  // namespace embag::cuda

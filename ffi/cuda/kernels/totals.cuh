@@ -25,7 +25,7 @@
 namespace embag::cuda {
 
 inline constexpr uint32_t kFewSlots = 32;
-// A block merges one segment's slots in this many shares, for 128 bytes of columns at most.
+// A block merges one segment's slots in this many shares, for up to kPacksMerged packs.
 inline constexpr int kShares = 32;
 inline constexpr int kPacksMerged = kBlockThreads / kShares;
 
@@ -37,7 +37,7 @@ EMBAG_DEVICE void Merge(Pack<T, N>& total, const Pack<T, N>& later) {
 template <typename Total>
 struct Slots {
   Segments segments;
-  uint32_t count = 0;  // 0 if no segment can be longer than a piece
+  uint32_t count = 0;  // of slots; 0 if no segment can be longer than a piece
   uint32_t packs = 0;
   uint32_t* holders = nullptr;  // the segment that holds position slot * kPiece
   Total* totals = nullptr;      // `packs` for each slot
@@ -45,7 +45,7 @@ struct Slots {
   EMBAG_DEVICE Total* At(uint32_t slot, uint32_t pack) const {
     return totals + uint64_t{slot} * packs + pack;
   }
-  // Offsets that are out of order could name slots that were never filled. They get none.
+  // A segment's slots. It gets none if offsets that are out of order left one of them unfilled.
   EMBAG_DEVICE Range Of(uint32_t segment, Range terms) const {
     if (terms.Size() <= kPiece) return {};
     const uint32_t first = terms.begin / kPiece + 1, end = first + (terms.Size() - 1) / kPiece;
@@ -78,8 +78,8 @@ struct Totals {
   }
 };
 
-// Among more than kFewSlots slots, one is a multiple of kFewSlots. So a block looks at each such
-// slot, and the first one in a segment takes that segment.
+// Among more than kFewSlots slots, one is a multiple of kFewSlots. So each such slot gets a block,
+// and the block whose slot is a segment's first such multiple merges that segment.
 template <typename Total>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     MergeKernel(const __grid_constant__ Slots<Total> slots, Tiles tiles) {
@@ -91,8 +91,12 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
   const uint32_t pack = tiles.OwnPack(), share = threadIdx.y;
   Total total{};
-  if (pack < slots.packs) {
-    slots.template MergeInto<8>(total, own.Part(share, CeilDiv(own.Size(), kShares)), pack);
+  const Range mine = own.Part(share, CeilDiv(own.Size(), kShares));
+  // Subtotals keep the chains of additions short, and so their rounding errors small.
+  for (uint32_t part = 0; pack < slots.packs && part * kPiece < mine.Size(); ++part) {
+    Total subtotal{};
+    slots.template MergeInto<8>(subtotal, mine.Part(part, kPiece), pack);
+    Merge(total, subtotal);
   }
   shares[share][threadIdx.x] = total;
   __syncthreads();

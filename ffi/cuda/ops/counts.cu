@@ -11,7 +11,7 @@ namespace {
 struct CountReducer {
   using Total = Pack<int32_t, 1>;
   static constexpr int kLanes = 1;
-  static constexpr int kResident = kWith40Registers;
+  static constexpr int kResident = kThreadsAt40Registers;
 
   BagCSR bags;
 

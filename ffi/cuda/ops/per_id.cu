@@ -49,7 +49,7 @@ void DotsAs(S, const RowDotJob job, const int32_t* bag_ids, Call& call) {
         divisor == 0 ? 0 : FoldTeam(ShareOfDot<S>(job, table, id, bag, packs), Plus{}) / divisor;
     if (LeadsTeam()) static_cast<Sum*>(job.out.data)[position] = dot;
   };
-  ForEach<kWith64Registers>(call, job.bags.num_ids, each, TeamFor(packs));
+  ForEach<kThreadsAt64Registers>(call, job.bags.num_ids, each, TeamFor(packs));
 }
 
 template <typename S>
@@ -75,8 +75,8 @@ void NormsAs(S, const NormJob job, const Segments bags, Call& call) {
     const typename S::Sum norm = job.bags.IsValid(id) ? NormOfRow<S>(job, table, id, packs) : 0;
     if (LeadsTeam()) static_cast<typename S::Sum*>(job.out.data)[position] = norm;
   };
-  ForEach<(S::kLanes == 1 ? kWith64Registers : kWith40Registers)>(call, job.bags.num_ids, each,
-                                                                  TeamFor(packs));
+  ForEach<(S::kLanes == 1 ? kThreadsAt64Registers : kThreadsAt40Registers)>(call, job.bags.num_ids,
+                                                                            each, TeamFor(packs));
 }
 
 }  // namespace

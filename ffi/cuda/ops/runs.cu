@@ -129,7 +129,7 @@ void Steps(const RunSums<S> sums, Call& call) {
       return sums.InTable(run) ? StepOfRow<Rule>(sums, run, pack) : typename RunSums<S>::Values{};
     });
   };
-  constexpr int kResident = S::kIsLarge ? kWith64Registers : kWith48Registers;
+  constexpr int kResident = S::kIsLarge ? kThreadsAt64Registers : kThreadsAt48Registers;
   ForEachPack<kResident>(call, sums.workers.size(), sums.unscaled.slots.packs, each);
 }
 
@@ -179,8 +179,9 @@ void ConsumeRuns(const RunJob& job, Call& call) {
   if (values.type == Float::kF64) return WithLanes<double, double>(lanes, consume);
   // Finding a run takes more instructions than summing it, so a thread takes eight columns where it
   // can. It cannot if it writes float32 rows: each of its two stores would fill half a sector.
-  const bool writes_sums = job.action != Action::kNorms && SizeOf(job.tables[0].type) == 4;
-  WithLanes<float, float, 8>(writes_sums ? std::min(lanes, 4) : lanes, consume);
+  const bool takes_eight = job.action == Action::kNorms ||
+                           (job.action == Action::kAdd && SizeOf(job.tables[0].type) == 2);
+  WithLanes<float, float, 8>(takes_eight ? lanes : std::min(lanes, 4), consume);
 }
 
 void RowwiseAdagrad(const RowwiseJob& job, Call& call) {
