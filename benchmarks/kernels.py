@@ -103,4 +103,5 @@ def run(
             rows.append(
                 _summary(name, profiles, bags.least_bytes(task, workload, data) / rate / 1e6)
             )
+            progress(f"  {rows[-1]}")  # A run that is cut short keeps what it has measured.
     yield Report("kernels: milliseconds on the device", rows)

@@ -6,8 +6,16 @@ import sys
 from jax_embag._base.promotion import FLOAT_TYPES
 from jax_embag._selfcheck import main
 
+_NARROWEST = 8  # An example takes this many of the table's columns.
+
 if __name__ == "__main__":
     types = {dtype.name: dtype for dtype in FLOAT_TYPES}
     parser = argparse.ArgumentParser(prog="python -m jax_embag", description=__doc__)
     parser.add_argument("--type", choices=types, nargs="+", default=types, help="by default, all")
-    sys.exit(main([types[name] for name in parser.parse_args().type]))
+    parser.add_argument(
+        "--width", type=int, nargs="+", default=(), help="by default 83, and on a GPU also 88"
+    )
+    given = parser.parse_args()
+    if min(given.width, default=_NARROWEST) < _NARROWEST:
+        parser.error(f"a width must be at least {_NARROWEST}")
+    sys.exit(main([types[name] for name in given.type], given.width))

@@ -17,6 +17,9 @@ from jax_embag._primitives.kernel import KERNELS, Kernel
 from jax_embag._primitives.sample import Sample
 
 _ELEMENTS_SHOWN = 3
+# The first leaves a partial vector on every instruction set. A GPU has other kernels for rows that
+# it can read 16 bytes at a time, so there the second is checked too.
+_WIDTHS = (83, 88)
 
 
 def _difference(got: Array, want: Array) -> str:
@@ -60,15 +63,25 @@ def _faults(kernel: Kernel[PyTree], sample: Sample, device: jax.Device) -> Itera
                 yield f"MISMATCH in {kernel.name}, example {example}, result {result}: {difference}"
 
 
-def main(dtypes: Sequence[DType]) -> int:
+def _check(dtype: DType, widths: Sequence[int], device: jax.Device) -> bool:
+    """Prints each fault at once, since a GPU that has faulted may not survive the next kernel."""
+    passed = True
+    with jax.enable_x64(dtype == np.float64):
+        for sample in (Sample(dtype, width) for width in widths):
+            for fault in (x for k in KERNELS if k.has_native for x in _faults(k, sample, device)):
+                print(f"{device} {dtype}, width {sample.width}: {fault}", flush=True)
+                passed = False
+    return passed
+
+
+def main(dtypes: Sequence[DType], widths: Sequence[int] = ()) -> int:
     """Prints the back ends and a line for each device and type. Returns the exit status."""
     devices = _devices()  # This starts JAX, after which `backend_info` probes the GPUs.
     info = selection.backend_info()
     print(info, flush=True)
-    kernels = [kernel for kernel in KERNELS if kernel.has_native]
     status = 0
     for device in devices:
-        passed = f"{len(kernels)} checks ok"
+        passed = f"{sum(kernel.has_native for kernel in KERNELS)} checks ok"
         if info.platforms.get(platform := _platform_of(device)) != "native":
             reason = selection.why_pure(platform)
             print(f"{device}: pure JAX, so there are no kernels to check. {reason}".rstrip())
@@ -76,12 +89,10 @@ def main(dtypes: Sequence[DType]) -> int:
                 continue
             passed = "the pure-JAX path agrees with the CPU's"
         for dtype in dtypes:
-            with jax.enable_x64(dtype == np.float64):
-                sample = Sample(dtype)
-                faults = [fault for x in kernels for fault in _faults(x, sample, device)]
-            for line in faults or [passed]:
-                print(f"{device} {dtype}: {line}", flush=True)
-            status |= bool(faults)
+            if _check(dtype, widths or _WIDTHS[: 2 if device.platform == "gpu" else 1], device):
+                print(f"{device} {dtype}: {passed}", flush=True)
+            else:
+                status = 1
     return status
 
 
@@ -97,5 +108,6 @@ def _devices() -> list[jax.Device]:
     chosen = jax.config.values["jax_platforms"]
     if chosen and "cpu" not in chosen.split(","):
         jax.config.update("jax_platforms", f"{chosen},cpu")  # for the references alone
-        return list(jax.local_devices())
+        # Beside the CPU, JAX passes over a missing GPU in silence. Asking by name raises.
+        return list(jax.local_devices(backend=chosen.split(",")[0]))
     return list(dict.fromkeys([*jax.local_devices(), *jax.local_devices(backend="cpu")]))

@@ -29,10 +29,10 @@ _TYPES = ("float32", "bfloat16", "float16", "float64")
 _GRACE_SECONDS = 10  # for an interrupted stage to print what it has found
 # How the self-check, pytest, Python, the compilers and the sanitizer report a fault.
 _COMPLAINT = re.compile(
-    r"MISMATCH|ERROR(?! SUMMARY: 0 )|FAILED|(?:[Ee]rror|Exception):|CMake Error|Fatal Python"
-    r"|^=+ (?:Invalid|Barrier|Race|Warning)"
+    r"MISMATCH|ERROR(?! SUMMARY: 0 )|FAILED|(?:[Ee]rror|Exception)(?::| #)|CMake Error"
+    r"|Fatal Python|ld: |^=+ +(?:Invalid|Barrier|Race|Warning|at )"
 )
-_COMPLAINTS_SHOWN = 10
+_COMPLAINTS_SHOWN, _LAST_LINES_SHOWN = 10, 5
 
 Command = Sequence[str | Path]
 
@@ -85,11 +85,13 @@ def _sanitizer_steps(self_check: Command) -> list[list[Command]]:
     ]
     # Each buffer gets an allocation of its own, or an overrun would stay inside XLA's pool.
     unpooled = "env", "XLA_PYTHON_CLIENT_ALLOCATOR=platform"
+    # CUB's kernels work in our scratch, but their races and barriers are not ours to check.
+    memcheck = *unpooled, *sanitizer, "--kernel-name", "kns=cub", "--tool", "memcheck"
+    brief = *self_check, "bfloat16", "--width", "88"
     return [
-        # CUB's kernels work in our scratch, but their races and barriers are not ours to check.
-        [[*unpooled, *sanitizer, "--kernel-name", "kns=cub", "--tool", "memcheck", *self_check]],
-        [[*sanitizer, "--tool", "racecheck", *self_check]],
-        [[*sanitizer, "--tool", "synccheck", *self_check]],
+        [[*memcheck, *self_check, "bfloat16", "float32"]],  # float32 has the quantized tables.
+        [[*sanitizer, "--tool", "racecheck", *brief]],
+        [[*sanitizer, "--tool", "synccheck", *brief]],
     ]
 
 
@@ -102,9 +104,10 @@ def plan(out: Path, wheels: Sequence[Path], rehearse: bool) -> dict[str, Stage]:
         for prefix in ([], ["env", "JAX_EMBAG_BACKEND=jax"])
         for name in _TYPES
     ]
-    # With these settings, JAX raises if it finds no GPU.
     gpu_alone = {"JAX_PLATFORMS": "cpu" if rehearse else "cuda"}
     gpu_first = {"JAX_PLATFORMS": "cpu" if rehearse else "cuda,cpu"}
+    # Beside the CPU, JAX passes over a missing GPU in silence.
+    find_gpu = [sys.executable, "-c", f"import jax; jax.devices({gpu_alone['JAX_PLATFORMS']!r})"]
     # The sanitizer then sees each launch, and no graph is captured while buffers come and go.
     without_graphs = {"XLA_FLAGS": "--xla_gpu_enable_command_buffer="}
     tests: Command = [
@@ -121,11 +124,13 @@ def plan(out: Path, wheels: Sequence[Path], rehearse: bool) -> dict[str, Stage]:
     stages = {
         "build": Stage(_build_steps(wheels), None, r"jax_embag/_cuda\.", chained=True),
         "self-check": Stage([self_checks], 2, "checks ok", gpu_alone),
-        "tests": Stage([[tests]], 4, r"\d+ passed", gpu_first),
+        "tests": Stage([[find_gpu], [tests]], 4, r"\d+ passed", gpu_first, chained=True),
         "sanitizer": Stage(
-            _sanitizer_steps([*self_check, "bfloat16"]), 3, "checks ok", gpu_alone | without_graphs
+            _sanitizer_steps(self_check), 3, "checks ok", gpu_alone | without_graphs
         ),
-        "benchmark": Stage([[benchmark]], 4, "kernels: milliseconds", gpu_first),
+        "benchmark": Stage(
+            [[find_gpu], [benchmark]], 4, "kernels: milliseconds", gpu_first, chained=True
+        ),
     }
     if rehearse:
         del stages["sanitizer"]  # It starts no program without a driver.
@@ -198,11 +203,11 @@ def run_stage(stage: Stage, log_path: Path, seconds: float) -> tuple[str, list[s
     reasons += [f"{_ending(status)}: {name}" for name, status in statuses.items() if status != 0]
     if not reasons and re.search(stage.proof, text):
         return "passed", []
-    lines = text.splitlines()
+    lines = [x for x in text.splitlines() if not x.startswith(("$ ", "# ")) and "PASSED" not in x]
     complaints = [*dict.fromkeys(filter(_COMPLAINT.search, lines))][:_COMPLAINTS_SHOWN]
     reasons = reasons or [f"it checked nothing: its log lacks {stage.proof!r}"]
     verdict = "out of time" if None in statuses.values() else "failed"
-    return verdict, reasons + (complaints or lines[-_COMPLAINTS_SHOWN:])
+    return verdict, [*dict.fromkeys(reasons + complaints + lines[-_LAST_LINES_SHOWN:])]
 
 
 def run_stages(stages: dict[str, Stage], out: Path, seconds: float, host: dict[str, str]) -> bool:
@@ -232,11 +237,12 @@ def run_stages(stages: dict[str, Stage], out: Path, seconds: float, host: dict[s
 def describe_host() -> dict[str, str]:
     installed = {x.name.lower(): x.version for x in importlib.metadata.distributions()}
     query = "nvidia-smi --query-gpu=name,compute_cap,driver_version --format=csv,noheader"
+    no_checkout, commit = subprocess.getstatusoutput(
+        shlex.join(["git", "-C", str(ROOT), "describe", "--always", "--dirty"])
+    )
     return {
         "gpu": subprocess.getoutput(query),
-        "commit": subprocess.getoutput(
-            f"git -C {shlex.quote(str(ROOT))} describe --always --dirty"
-        ),
+        "commit": "unknown" if no_checkout else commit,
         "nvcc": subprocess.getoutput("nvcc --version").splitlines()[-1],
         "python": sys.version.split()[0],
         **{name: installed.get(name, "missing") for name in _PACKAGES},

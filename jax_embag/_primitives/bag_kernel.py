@@ -177,8 +177,8 @@ class BagKernel(Kernel[Output]):
             arrays = {
                 Role.TABLE: table,
                 Role.PER_ID: None if bags.offsets is None else sample.weights(),
-                Role.POOLED: sample.floats(sample.dtype, bags.num_bags, sample.WIDTH),
-                Role.ARGMAX: sample.integers(4, bags.num_bags, sample.WIDTH),
+                Role.POOLED: sample.floats(sample.dtype, bags.num_bags, sample.width),
+                Role.ARGMAX: sample.integers(4, bags.num_bags, sample.width),
             }
             operands = [arrays[role] for role in self.operand_roles]
             yield (bags, *operands), {"dtype": sample.dtype} if operands else {}

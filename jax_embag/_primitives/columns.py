@@ -18,7 +18,9 @@ from jax_embag._primitives.sample import Sample
 # For each block of the joined matrix: the part whose next columns it holds, and how many.
 Blocks = tuple[tuple[int, int], ...]
 
-_EXAMPLE = ((1, 3), (0, 8), (1, 0), (1, 80))
+
+def _example_blocks(sample: Sample) -> Blocks:
+    return (1, 3), (0, 8), (1, 0), (1, sample.width - 3)
 
 
 def _widths_by_part(blocks: Blocks) -> list[list[int]]:
@@ -61,7 +63,7 @@ class _JoinColumns(_Columns[Array]):
         return [own for part, own in pairs if ad.is_undefined_primal(part)]
 
     def examples(self, sample: Sample) -> Examples:
-        yield (sample.table[:, :8], sample.table), {"blocks": _EXAMPLE}
+        yield (sample.table[:, :8], sample.table), {"blocks": _example_blocks(sample)}
 
 
 class _SplitColumns(_Columns[Arrays]):
@@ -83,7 +85,10 @@ class _SplitColumns(_Columns[Arrays]):
         return [join_columns(*cotangents, blocks=blocks)]
 
     def examples(self, sample: Sample) -> Examples:
-        yield (sample.floats(sample.dtype, 50, 8 + sample.WIDTH),), {"blocks": _EXAMPLE}
+        yield (
+            (sample.floats(sample.dtype, 50, 8 + sample.width),),
+            {"blocks": _example_blocks(sample)},
+        )
 
 
 join_columns = _JoinColumns("join_columns")

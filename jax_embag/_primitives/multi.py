@@ -65,7 +65,7 @@ class _MultiTake(Kernel[Array]):
         return call(*operands, nan_on_bad_id=nan_on_bad_id)
 
     def examples(self, sample: Sample) -> Examples:
-        tables = [sample.floats(sample.dtype, sample.ROWS, width) for width in (5, sample.WIDTH)]
+        tables = [sample.floats(sample.dtype, sample.ROWS, width) for width in (5, sample.width)]
         params = {"dtype": sample.dtype, "nan_on_bad_id": False, "forward_mode": False}
         yield (sample.integers(sample.ROWS, 500, 2), *tables), params
 
@@ -88,8 +88,8 @@ class _MultiTakeTranspose(Kernel[Arrays]):
         return call(ids, cotangent, work=Work(len(shapes) * (ids.shape[0] + 1), row_bytes))
 
     def examples(self, sample: Sample) -> Examples:
-        operands = sample.integers(9, 500, 2), sample.floats(sample.dtype, 500, 5 + sample.WIDTH)
-        yield operands, {"shapes": ((9, 5), (sample.ROWS, sample.WIDTH))}
+        operands = sample.integers(9, 500, 2), sample.floats(sample.dtype, 500, 5 + sample.width)
+        yield operands, {"shapes": ((9, 5), (sample.ROWS, sample.width))}
 
 
 multi_take = _MultiTake("multi_take")

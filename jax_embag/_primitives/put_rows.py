@@ -40,7 +40,7 @@ class _PutRows(Kernel[Array]):
     def examples(self, sample: Sample) -> Examples:
         ids = jnp.array([[4], [-1], [17]], "int32")
         for count in (3, 1):
-            yield (sample.table, ids, sample.floats(sample.dtype, count, sample.WIDTH)), {}
+            yield (sample.table, ids, sample.floats(sample.dtype, count, sample.width)), {}
 
 
 _put_rows = _PutRows("put_rows")

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.kernels import ON_GPU
 from tests.support import output_of
 from tools import check_gpu
 from tools.check_gpu import Stage
@@ -57,6 +58,15 @@ def test_a_failed_stage_says_why(tmp_path, capsys, program, reasons):
     assert why in capsys.readouterr().out
 
 
+@pytest.mark.skipif(ON_GPU, reason="there is a GPU")
+@pytest.mark.parametrize("name", ["tests", "benchmark"])
+def test_a_stage_does_not_fall_back_to_the_cpu(tmp_path, name):
+    on_gpu = check_gpu.plan(tmp_path, [], rehearse=False)[name]
+    verdict, why = check_gpu.run_stage(on_gpu, tmp_path / "log", 600)
+    assert verdict == "failed"
+    assert re.match("exited with 1: .*jax.devices.*\nRuntimeError: .*cuda", "\n".join(why))
+
+
 # It fails as the tool does when it finds a race, and also if another instance is running.
 SANITIZER = """#!/bin/sh
 mkdir "$0.running" || exit 9
@@ -73,7 +83,7 @@ def test_the_sanitizers_tools_run_in_turn_and_a_failure_names_its_tool(tmp_path,
     (tmp_path / "compute-sanitizer").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     sanitizer = check_gpu.plan(tmp_path, [], rehearse=False)["sanitizer"]
-    verdict, (command, complaint) = check_gpu.run_stage(sanitizer, tmp_path / "log", 600)
+    verdict, (command, complaint, *_) = check_gpu.run_stage(sanitizer, tmp_path / "log", 600)
     assert (verdict, complaint) == ("failed", "========= Error: Race reported")
     assert re.match("exited with 1: .*--tool racecheck", command)
     passed = re.findall(r"# exited with 0: .*--tool (\w+)", (tmp_path / "log").read_text())
@@ -90,7 +100,7 @@ def test_a_stage_starts_without_the_packages_that_a_gpu_host_may_lack(
     pytest.importorskip("torch")
     pytest.importorskip("matplotlib")
     lacking = ["equinox", "fbgemm_gpu", "pandas", "polars", "pyarrow", "torchrec", "wordllama"]
-    ((command,),) = check_gpu.plan(tmp_path, [], rehearse=True)[name].steps
+    (command,) = check_gpu.plan(tmp_path, [], rehearse=True)[name].steps[-1]
     _, _, module, *arguments = command
     program = (
         f"import runpy, sys; sys.modules.update(dict.fromkeys({lacking})); "

@@ -233,12 +233,13 @@ def test_the_self_checks_command():
 
 
 @pytest.mark.parametrize(
-    "dtype", [pytest.param("bfloat16", marks=pytest.mark.kernels), "float16", "float64"]
+    ("dtype", "width"),
+    [pytest.param("bfloat16", 88, marks=pytest.mark.kernels), ("float16", 83), ("float64", 83)],
 )
-def test_the_self_check_passes_and_calls_every_handler(monkeypatch, dtype):
+def test_the_self_check_passes_and_calls_every_handler(monkeypatch, dtype, width):
     monkeypatch.setattr(_selfcheck, "_devices", lambda: jax.local_devices()[:1])
     with recording() as calls:
-        assert _selfcheck.main([jnp.dtype(dtype)]) == 0
+        assert _selfcheck.main([jnp.dtype(dtype)], [width]) == 0
     assert {call.target for call in calls} == {
         *selection.SERVED["cuda" if ON_GPU else "cpu"].targets
     }
@@ -273,6 +274,13 @@ import jax
 print(_selfcheck._devices() == jax.devices("other"), jax.devices("cpu") == jax.devices("other"))
 """
     assert output_of("-c", code, JAX_PLATFORMS="other").split() == ["True", "False"]
+
+
+@pytest.mark.skipif(ON_GPU, reason="there is a GPU")
+def test_the_self_check_does_not_take_the_cpu_for_a_missing_gpu():
+    result = run_python("-m", "jax_embag", JAX_PLATFORMS="cuda")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "cuda" in result.stderr.splitlines()[-1]
 
 
 def test_without_jit(path):
