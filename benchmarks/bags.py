@@ -7,6 +7,7 @@ import numpy as np
 
 from benchmarks import bare, in_jax, in_torch
 from benchmarks.contenders import FBGEMM, LIBRARIES, OURS, PLAIN, TORCH, Contender, Task
+from benchmarks.machine import on_gpu
 from benchmarks.report import Report, Result, measure, progress, time_table
 from benchmarks.timing import Effort, race
 from benchmarks.workloads import PADDING, Data, Workload
@@ -56,7 +57,8 @@ def run(
             times = (f"{library} {result.milliseconds:.3g} ms" for library, result in own.items())
             progress(f"  {', '.join(times)}; {share} of the bandwidth")
     for task in tasks:
-        peers = _PEERS.get(task, (PLAIN, TORCH, FBGEMM))
+        # FBGEMM, the row-wise step's peer, is only run on the CPU.
+        peers = _PEERS[task] if task in _PEERS and not on_gpu() else (PLAIN, TORCH, FBGEMM)
         table = time_table(f"{name}: {task.value}", results[task], peers)
         for row in table.rows:
             row["Bandwidth"] = shares.get((task, row["Workload"]))

@@ -120,6 +120,7 @@ def plan(out: Path, wheels: Sequence[Path], rehearse: bool) -> dict[str, Stage]:
     benchmark: Command = [
         *(*python, "benchmarks", "--quick", "--suite", "large", "large-models", "kernels"),
         *("--task", "forward", "dense", "rowwise", "--out", str(out)),
+        *(("--match", "bfloat16") if rehearse else ()),  # A CPU takes minutes for each workload.
     ]
     stages = {
         "build": Stage(_build_steps(wheels), None, r"jax_embag/_cuda\.", chained=True),

@@ -1,4 +1,4 @@
-"""What the benchmark does only on a GPU, with the GPU's part supplied by hand."""
+"""What the benchmark does only on a GPU, with stand-ins for the GPU's part."""
 
 import types
 
@@ -8,7 +8,9 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("flax")
 
 from benchmarks import kernels, machine  # noqa: E402
+from benchmarks.contenders import Task  # noqa: E402
 from benchmarks.report import Report  # noqa: E402
+from benchmarks.workloads import Workload  # noqa: E402
 
 
 @pytest.mark.parametrize(
@@ -57,3 +59,18 @@ def test_a_profile_gives_each_kernels_cost_for_one_call(monkeypatch):
     assert kernels.profile(call) == {"Memset": (1, 0.002), "MergeKernel": (2, 0.04)}
     with pytest.raises(RuntimeError, match="saw no kernel"):
         kernels.profile(lambda _: None)
+
+
+def test_the_kernels_suite_compares_each_librarys_fastest_form(monkeypatch):
+    costs = {
+        "jax_embag": {"PoolAs": kernels.Cost(1, 3.0), "Memset": kernels.Cost(2, 1.0)},
+        "torch/int32": {"bags": kernels.Cost(1, 6.0)},
+        "torch/int64": {"bags": kernels.Cost(1, 7.0)},
+    }
+    contenders = {name: types.SimpleNamespace(call=name) for name in costs}
+    monkeypatch.setattr(kernels.bags, "contenders_for", lambda *_: contenders)
+    monkeypatch.setattr(kernels.bags, "least_bytes", lambda *_: 2e9)
+    monkeypatch.setattr(kernels, "profile", costs.get)
+    ours, totals = kernels.run([Workload(9, 4, 2, 2)], [], [Task.FORWARD], rate=1000)
+    assert ours.rows[0] == {"Kernel": "PoolAs", "Launches": 1, "ms": 3.0, "Share": "75%"}
+    assert [*totals.rows[0].values()] == ["9 x 4, 2 x 2: forward", 4.0, 6.0, 1.5, "50%"]

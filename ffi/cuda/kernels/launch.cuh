@@ -19,8 +19,9 @@ inline constexpr int kThreadsAt40Registers = 1536;
 inline constexpr int kThreadsAt48Registers = 1280;
 inline constexpr int kThreadsAt64Registers = 1024;
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-inline constexpr int kMostResident = 1024;  // ptxas warns of a bound that an SM cannot reach.
+// sm_75 holds no more than this, and on sm_80 a higher bound makes the float32 sum spill.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+inline constexpr int kMostResident = 1024;
 #else
 inline constexpr int kMostResident = 1536;
 #endif
