@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity
 from benchmarks import bags, models
 from benchmarks.contenders import OURS, PLAIN, TORCH, Contender, Task
 from benchmarks.machine import on_gpu
-from benchmarks.report import RATIO, Report, progress
+from benchmarks.report import RATIO, Report, fastest_forms, progress
 from benchmarks.timing import Call
 from benchmarks.workloads import BATCHES, Workload
 
@@ -60,11 +60,10 @@ def _total(kernels: Profile) -> float:
     return sum(cost.milliseconds for cost in kernels.values())
 
 
-def _fastest_forms(contenders: Mapping[str, Contender]) -> dict[str, Profile]:
-    """By library. Of the contenders named "library/form", the fastest counts."""
+def _profiles_by_library(contenders: Mapping[str, Contender]) -> dict[str, Profile]:
     profiles = {name: profile(contender.call) for name, contender in contenders.items()}
-    slowest_first = sorted(profiles, key=lambda name: -_total(profiles[name]))
-    return {name.partition("/")[0]: profiles[name] for name in slowest_first}
+    best = fastest_forms({name: _total(kernels) for name, kernels in profiles.items()})
+    return {library: profiles[name] for library, name in best.items()}
 
 
 def _breakdown(title: str, kernels: Profile) -> Report:
@@ -94,7 +93,7 @@ def run(
         data = workload.data()
         for task in [Task.ROWWISE] if workload in many else tasks:
             progress(f"[kernels] {(name := f'{workload}: {task.value}')}")
-            profiles = _fastest_forms(
+            profiles = _profiles_by_library(
                 {OURS: models.ours(data, models.STACKED)}
                 if workload in many
                 else bags.contenders_for(task, workload, data)

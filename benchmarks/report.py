@@ -57,6 +57,11 @@ def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def fastest_forms(times: Mapping[str, float]) -> dict[str, str]:
+    """For each library, the fastest of its contenders, which are named "library/form"."""
+    return {name.partition("/")[0]: name for name in sorted(times, key=lambda x: -times[x])}
+
+
 def measure(
     contenders: Mapping[str, Contender],
     effort: Effort,
@@ -66,9 +71,8 @@ def measure(
     """By library. Of the contenders named "library/form", the fastest counts."""
     check_agreement(contenders, tolerance, order)
     times = race({name: contender.call for name, contender in contenders.items()}, effort)
-    best = {name.partition("/")[0]: name for name in sorted(times, key=lambda x: -times[x])}
     results = {}
-    for library, name in best.items():
+    for library, name in fastest_forms(times).items():
         # Pages that the allocator keeps between calls do not show in the resident size.
         peak, own = machine.peak_megabytes(contenders[name].call), contenders[name]
         peak = None if peak is None else max(peak, own.reserved_megabytes)

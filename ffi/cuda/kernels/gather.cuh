@@ -101,6 +101,14 @@ struct Gather {
     }
     return bad;
   }
+
+  // Adds the range's weighted rows to `total`, and returns whether an id was bad.
+  template <int kGroup, typename Total>
+  EMBAG_DEVICE bool AddRows(Range range, uint32_t column, Total& total) const {
+    return ForRows<kGroup>(range, column, [&](uint32_t, Sum weight, const Total& row, uint32_t) {
+      EMBAG_UNROLL for (int lane = 0; lane < S::kLanes; ++lane) total[lane] += weight * row[lane];
+    });
+  }
 };
 
 }  // namespace embag::cuda

@@ -27,10 +27,7 @@ struct SumReducer {
   EMBAG_DEVICE Total Reduce(uint32_t bag, Range range, uint32_t column) const {
     const bool is_void = Divisor(bag) == 0;
     Total total{};
-    const auto add = [&](uint32_t, Sum weight, const Total& row, uint32_t) {
-      EMBAG_UNROLL for (int lane = 0; lane < kLanes; ++lane) total[lane] += weight * row[lane];
-    };
-    const bool bad = gather.template ForRows<4>(range, column, add);
+    const bool bad = gather.template AddRows<4>(range, column, total);
     return bad && nan_on_bad_id ? NaNs<Sum, kLanes>() : is_void ? Total{} : total;
   }
 

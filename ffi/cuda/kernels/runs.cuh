@@ -41,10 +41,7 @@ struct RunReducer {
                          gather.table.type);
     if (argmax) return ReduceAtArgmax(range, column);
     Total total{};
-    const auto add = [&](uint32_t, Sum weight, const Total& row, uint32_t) {
-      EMBAG_UNROLL for (int lane = 0; lane < kLanes; ++lane) total[lane] += weight * row[lane];
-    };
-    gather.template ForRows<2>(range, column, add);
+    gather.template AddRows<2>(range, column, total);
     return total;
   }
 
@@ -74,14 +71,13 @@ class Workers {
  public:
   template <typename Total>
   Workers(const SortedGrad& runs, const Slots<Total>& slots)
-      : count_(runs.count),
-        capacity_(runs.capacity),
+      : runs_(runs),
         slices_(std::max<int64_t>(CeilDiv(slots.segments.terms, kPiece), 1)),
         holders_(slots.holders) {
     // Eight workers read a 32-byte sector of each array together. A batch too small to fill the GPU
     // gets more. A short table has few runs to a slice, and more workers than runs would idle.
     const auto wants_more = [&] { return shift_ < 3 || int64_t{size()} * slots.packs < kFullGpu; };
-    while (1u << shift_ < kPiece && 2 * size() <= capacity_ && wants_more()) ++shift_;
+    while (1u << shift_ < kPiece && 2 * size() <= runs.capacity && wants_more()) ++shift_;
   }
 
   EMBAG_INLINE uint32_t size() const { return slices_ << shift_; }
@@ -96,16 +92,14 @@ class Workers {
 
   template <typename F>
   EMBAG_DEVICE void ForUnusedRuns(uint32_t worker, F f) const {
-    _Pragma("unroll 1") for (uint32_t run = InUse() + worker; run < capacity_; run += size())
+    _Pragma("unroll 1") for (uint32_t run = InUse() + worker; run < runs_.capacity; run += size())
         f(run);
   }
 
  private:
   static constexpr int64_t kFullGpu = 1 << 17;  // about the threads that an H100 holds at once
 
-  EMBAG_DEVICE uint32_t InUse() const {
-    return *count_ < 0 ? 0 : Min<uint32_t>(*count_, capacity_);
-  }
+  EMBAG_DEVICE uint32_t InUse() const { return runs_.Count(); }
 
   // Without slots, either each run is one entry, or all the entries lie in the first slice.
   EMBAG_DEVICE uint32_t FirstRun(uint32_t slice) const {
@@ -114,8 +108,7 @@ class Workers {
     return Min(holders_ ? holders_[slice] : slice * kPiece, InUse());
   }
 
-  const int32_t* count_;
-  uint32_t capacity_;
+  SortedGrad runs_;
   uint32_t slices_;
   const uint32_t* holders_;
   int shift_ = 0;  // A slice has 2^shift_ workers.
