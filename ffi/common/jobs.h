@@ -23,7 +23,7 @@ struct PoolJob {
   // that gave it, or -1 for an empty bag.
   int32_t* out_argmax = nullptr;
 
-  // The fields below serve gradients, which are computed as sums over the transposed bags.
+  // Only the CPU reads the fields below. It computes gradients as sums over the transposed bags.
   const uint32_t* out_rows = nullptr;  // the row of out that each bag writes
   // For max: id i adds only the columns in which argmax[ids[i]] equals position_in_bag[i].
   const int32_t* argmax = nullptr;

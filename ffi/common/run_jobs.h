@@ -46,24 +46,6 @@ struct SortedGrad {
   }
 };
 
-// The pooling job that sums each run: its table is the values, its ids are the entries' bags, and
-// its bags are the runs. The caller says where the sums go.
-inline PoolJob SumsOfRuns(const SortedGrad& runs) {
-  PoolJob job;
-  job.table = runs.values;
-  job.accumulation_type = runs.values.type;
-  job.bags.num_rows = runs.values.rows;
-  if (!runs.offsets) return job;
-  job.bags.ids = runs.entries.bag_ids;
-  job.bags.num_ids = runs.entries.size;
-  job.bags.offsets = runs.offsets;
-  job.bags.num_bags = runs.capacity;
-  job.weights = runs.entries.weights;
-  job.argmax = runs.argmax;
-  job.position_in_bag = runs.entries.position_in_bag;
-  return job;
-}
-
 // Writes a gradient's entry for the id at `position`, with its bag's divisor folded into
 // its weight. With a zero divisor it gets no bag, and adds nothing even to an infinite cotangent.
 template <typename Sum>

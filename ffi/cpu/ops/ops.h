@@ -22,6 +22,24 @@ inline constexpr int64_t kMultiScratchBytesPerId = kScratchBytesPerId + sizeof(i
 // SortEntries needs less, because it writes the runs to its results and not to scratch.
 inline constexpr int64_t kSortScratchBytesPerId = 8;
 
+// The pooling job that sums each run: its table is the values, its ids are the entries' bags, and
+// its bags are the runs. The caller says where the sums go.
+inline PoolJob SumsOfRuns(const SortedGrad& runs) {
+  PoolJob job;
+  job.table = runs.values;
+  job.accumulation_type = runs.values.type;
+  job.bags.num_rows = runs.values.rows;
+  if (!runs.offsets) return job;
+  job.bags.ids = runs.entries.bag_ids;
+  job.bags.num_ids = runs.entries.size;
+  job.bags.offsets = runs.offsets;
+  job.bags.num_bags = runs.capacity;
+  job.weights = runs.entries.weights;
+  job.argmax = runs.argmax;
+  job.position_in_bag = runs.entries.position_in_bag;
+  return job;
+}
+
 void PoolSum(const PoolJob& job, Threads& threads);
 // PoolSum for offsets that are known to be in order. They need not start at 0.
 void PoolSumUnchecked(const PoolJob& job, Threads& threads);
