@@ -23,7 +23,10 @@ _WIDTHS = (83, 88)
 
 
 def _difference(got: Array, want: Array) -> str:
-    """Names the elements that differ, or is "". Floats may by a rounding and the order of sums."""
+    """Names the elements that differ, or is "" if none does.
+
+    Floats are allowed one rounding to the result's type, and the error of sums in another order.
+    """
     got_type, want_type = (f"{x.dtype}{list(x.shape)}" for x in (got, want))
     if got_type != want_type:
         return f"it is {got_type}, and not {want_type}"
