@@ -12,7 +12,7 @@ from tests.support import assert_trees_close
 pytest.importorskip("flax")
 import orbax.checkpoint as ocp
 
-from tests.released.runs import RUNS, batch
+from tests.released.runs_1 import RUNS, batch
 
 CHECKPOINT = Path(__file__).parent / "format_1" / "checkpoint"
 
