@@ -39,7 +39,8 @@ execute_process(
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 add_library(embag_operands STATIC
-  ffi/common/operands.cc ffi/common/run_operands.cc ffi/common/vocabulary_operands.cc)
+  ffi/common/id_check.cc ffi/common/operands.cc ffi/common/run_operands.cc
+  ffi/common/vocabulary_operands.cc)
 target_include_directories(embag_operands SYSTEM PUBLIC "${JAXLIB_DIR}/include")
 target_link_libraries(embag_operands PUBLIC embag_options)
 

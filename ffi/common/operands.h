@@ -4,6 +4,7 @@
 
 #include "ffi/common/feature_job.h"
 #include "ffi/common/frame.h"
+#include "ffi/common/id_check.h"
 #include "ffi/common/jobs.h"
 #include "ffi/common/run_jobs.h"
 #include "ffi/common/vocabulary_job.h"
@@ -44,6 +45,9 @@ RowwiseJob MakeRowwiseJob(const Frame& f);
 // These are in vocabulary_operands.cc.
 FindJob MakeFindJob(const Frame& f);
 InsertJob MakeInsertJob(const Frame& f);
+
+// This is in id_check.cc. The operands are the ids, the offsets and the bounds of each lookup.
+CheckJob MakeCheckJob(const Frame& f);
 
 // Where read_barrier writes its 1. XLA cannot know that the kernel ignores its operands, and so
 // runs it after all of them.

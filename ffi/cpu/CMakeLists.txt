@@ -1,9 +1,9 @@
 # embag_cpu knows nothing of XLA or Python; the module below adds both.
 add_library(embag_cpu STATIC
   isa.cc memory.cc parallel.cc
-  ops/coalesce.cc ops/columns.cc ops/counts.cc ops/entries.cc ops/features.cc ops/gradient.cc
-  ops/multi.cc ops/per_id.cc ops/pool.cc ops/put.cc ops/rowwise.cc ops/runs.cc ops/sort.cc
-  ops/stack.cc ops/vocabulary.cc)
+  ops/check.cc ops/coalesce.cc ops/columns.cc ops/counts.cc ops/entries.cc ops/features.cc
+  ops/gradient.cc ops/multi.cc ops/per_id.cc ops/pool.cc ops/put.cc ops/rowwise.cc ops/runs.cc
+  ops/sort.cc ops/stack.cc ops/vocabulary.cc)
 target_compile_options(embag_cpu PRIVATE -fno-math-errno -fno-trapping-math)
 find_package(Threads REQUIRED)
 target_link_libraries(embag_cpu PUBLIC embag_options Threads::Threads)

@@ -50,6 +50,13 @@ void Stack(const Frame& f, Call& call) { StackTables(MakeStackJob(f), call); }
 void List(const Frame& f, Call& call) { ListEntries(MakeEntriesJob(f), call); }
 void ReadBarrier(const Frame& f, Call&) { *ResultOfReadBarrier(f) = 1; }
 
+void CheckIds(const Frame& f, Call&) {
+  const CheckJob job = MakeCheckJob(f);
+  const Fault fault = FirstFault(job.checks);
+  *job.is_bad = fault.kind != Fault::kNone;
+  if (*job.is_bad) Report(fault, job.for_gradient);
+}
+
 template <auto kMakeJob>
 void Columns(const Frame& f, Call& call) {
   MoveColumns(kMakeJob(f), call);
@@ -146,6 +153,7 @@ std::map<std::string, Target> Targets() {
       {"id_counts", MakeTarget<Counts, kScratchBytesPerId>()},
       {"bag_sizes", MakeTarget<Sizes>()},
       {"id_bags", MakeTarget<BagIds>()},
+      {"check_ids", MakeTarget<CheckIds>()},
       {"put_rows", MakeTarget<Put>()},
       {"multi_take", MakeTarget<Multi>()},
       {"multi_take_transpose", MakeTarget<MultiTranspose, kMultiScratchBytesPerId>()},

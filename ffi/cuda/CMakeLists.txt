@@ -75,7 +75,7 @@ message(STATUS "jax_embag: CUDA kernels for ${CMAKE_CUDA_ARCHITECTURES} with ${n
 
 add_library(embag_cuda STATIC
   ops/sort.cu ops/runs.cu ops/pool.cu ops/gradient.cu ops/max.cu ops/per_id.cu ops/copy.cu
-  ops/counts.cu ops/features.cu ops/probe.cu)
+  ops/counts.cu ops/features.cu ops/check.cu ops/probe.cu)
 target_link_libraries(embag_cuda PUBLIC embag_options)
 target_compile_options(embag_cuda PRIVATE
   --extended-lambda $<$<BOOL:${JAX_EMBAG_WERROR}>:--Werror=all-warnings>)
@@ -86,7 +86,7 @@ if(JAX_EMBAG_CUDA_REPORT)
     --resource-usage --keep "--keep-dir=${JAX_EMBAG_CUDA_REPORT}")
 endif()
 
-nanobind_add_module(_cuda NB_SUPPRESS_WARNINGS handlers.cc module.cc)
+nanobind_add_module(_cuda NB_SUPPRESS_WARNINGS handlers.cc mailbox.cc module.cc)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(_cuda PRIVATE embag_cuda embag_operands)
 # With a runtime of its own, the module loads without a driver and beside any release of CUDA.

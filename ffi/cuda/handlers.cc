@@ -43,6 +43,7 @@ std::map<std::string, Target> Targets() {
       {"id_counts", MakeTarget<MakeIdCountJob, IdCounts>(kForCounting)},
       {"bag_sizes", MakeTarget<MakeBagSizeJob, BagSizes>(kForSums)},
       {"id_bags", MakeTarget<MakeIdBagJob, IdBags>(kForNothing)},
+      {"check_ids", MakeTarget<MakeCheckJob, CheckIds>(kForNothing)},
       {"put_rows", MakeTarget<MakePutJob, PutRows>(kForNothing)},
       {"multi_take", MakeTarget<MakeMultiJob, MultiLookup>(kForNothing)},
       {"multi_take_transpose", MakeTarget<MakeMultiGradientJob, MultiGradient>(kForGradients)},

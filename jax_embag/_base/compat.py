@@ -98,6 +98,10 @@ def _program_input(tensor: Any, attributes: Any) -> ProgramInput:
     return ProgramInput(shape, holds_ids, mesh, spec)
 
 
+def is_for_export(context: mlir.LoweringRuleContext) -> bool:
+    return context.module_context.lowering_parameters.for_export
+
+
 def cuda_devices_in_use() -> list[jax.Device]:
     """This process's CUDA devices, or none if JAX has not started.
 

@@ -12,7 +12,8 @@ from jax_embag._base.types import Array, DType
 from jax_embag._formats.bag_csr import BagCSR, kernel_ids
 from jax_embag._formats.bags import saturated_int32
 from jax_embag._primitives import statistics
-from jax_embag._primitives.guard import guard_bags
+from jax_embag._primitives.check_ids import reporting_bad_ids
+from jax_embag._primitives.guard import guarded
 from jax_embag._primitives.pool import pool, pool_with_vjp, row_dot
 from jax_embag._sharding import mesh as meshes
 from jax_embag._validation.options import Options
@@ -33,15 +34,14 @@ def as_kernels_take(ids: Array, offsets: Array | None) -> tuple[Array, Array | N
 
 
 def make_bags(ids: Array, offsets: Array | None, num_rows: int, options: Options) -> BagCSR:
-    """The ids keep their shape, so that `checkify` reports positions as the caller knows them."""
-    return guard_bags(
-        BagCSR(
-            ids=kernel_ids(ids, num_rows),
-            offsets=offsets,
-            num_rows=num_rows,
-            padding=options.padding,
-            nan_on_bad_id=options.nan_on_bad_id,
-        )
+    """The ids keep their shape, so that a report has positions as the caller knows them."""
+    heights = (num_rows,) if options.nan_on_bad_id else ()
+    return BagCSR(
+        ids=guarded(kernel_ids(ids, num_rows), offsets, heights),
+        offsets=offsets,
+        num_rows=num_rows,
+        padding=options.padding,
+        nan_on_bad_id=options.nan_on_bad_id,
     )
 
 
@@ -49,6 +49,13 @@ def single_ids(ids: Array, num_rows: int, options: Options) -> BagCSR:
     """A bag for each id."""
     bags = make_bags(shard_by_first_axis(ids), None, num_rows, options)
     return bags.replace(ids=meshes.reshape_leading(bags.ids, (ids.size, 1)))
+
+
+def rows_to_write(ids: Array, num_rows: int, options: Options) -> BagCSR:
+    """`single_ids`, for a function that has no NaN to show a bad id with, and so prints it."""
+    if options.nan_on_bad_id:
+        ids = reporting_bad_ids(kernel_ids(ids, num_rows), num_rows)
+    return single_ids(ids, num_rows, options).replace(nan_on_bad_id=False)
 
 
 def weighted_sum(weights: Array | None, options: Options) -> Callable[..., Array]:

@@ -8,13 +8,13 @@ from typing import NamedTuple, TypeAlias
 from jax_embag._base.jit import always_jit
 from jax_embag._base.promotion import canonical
 from jax_embag._base.types import AnyArray, Array, ArrayInput, HostArray
-from jax_embag._formats.bag_csr import BagCSR, kernel_ids
+from jax_embag._formats.bag_csr import kernel_ids
 from jax_embag._formats.bags import Bags
 from jax_embag._formats.keyed_bags import KeyedBags
 from jax_embag._ops import bag_setup, joined
 from jax_embag._ops.embedding_bag import BagArrays, check_bags, pool_bags
 from jax_embag._ops.joined import FeatureLookup, Place, Source
-from jax_embag._primitives.guard import guard_features
+from jax_embag._primitives.guard import guarded
 from jax_embag._validation import values as known_values
 from jax_embag._validation.arrays import as_integers, describe
 from jax_embag._validation.lookups import in_each_part
@@ -212,14 +212,9 @@ def _pool_keyed(
     """`lookups` are in the order of the bags, and the results in `order`."""
     ids, offsets = bag_setup.as_kernels_take(arrays.ids, arrays.offsets)
     heights = tuple(lookup.place.height for lookup in lookups)
-    tallest = max(heights)
-    bags = BagCSR(
-        ids=kernel_ids(ids, tallest),
-        offsets=offsets,
-        num_rows=tallest,
-        nan_on_bad_id=lookups[0].options.nan_on_bad_id,
-    )
-    ids, samples = guard_features(bags, heights).ids, bags.num_bags // len(lookups)
+    ids = kernel_ids(ids, max(heights))
+    ids = guarded(ids, offsets, heights if lookups[0].options.nan_on_bad_id else ())
+    samples = arrays.samples[0] // len(lookups)
     in_a_part = (arrays.offsets.shape[-1] - 1) // len(lookups)
     sources = []
     for i in order:

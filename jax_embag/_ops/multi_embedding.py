@@ -14,7 +14,7 @@ from jax_embag._formats.tables import TableInput, as_looked_up
 from jax_embag._ops import bag_setup, joined
 from jax_embag._ops.embedding_bag import BagArrays
 from jax_embag._ops.joined import FeatureLookup, Place, Source
-from jax_embag._primitives.guard import guard_fields
+from jax_embag._primitives.guard import guarded
 from jax_embag._primitives.multi import multi_take
 from jax_embag._sharding import mesh as meshes
 from jax_embag._validation import values as known_values
@@ -90,7 +90,7 @@ def _as_matrix(ids: Array, heights: tuple[int, ...], options: Options) -> tuple[
     for height in heights:
         ids = kernel_ids(ids, height)
     if options.nan_on_bad_id:
-        ids = guard_fields(ids, heights)
+        ids = guarded(ids, None, heights)
     samples = ids.shape if len(heights) == ids.ndim == 1 else ids.shape[:-1]
     return meshes.reshape_leading(ids, (math.prod(samples), len(heights))), samples
 

@@ -35,8 +35,8 @@ def renorm_rows(
         indices: ids of any shape, which may repeat.
         max_norm: a row whose norm is above this becomes `row * max_norm / (norm + 1e-7)`.
         norm_type: the order of that norm; above 0, and may be infinite.
-        out_of_range: with "error", an id outside the table raises if its value is known, and
-            `checkify` reports it if it is traced. It never changes a row.
+        out_of_range: with "error", an id outside the table raises if its value is known, and is
+            printed on stderr if it is traced. It never changes a row.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -55,7 +55,7 @@ def renorm_rows(
 
 @always_jit(2, 3)
 def _renorm(table: Array, ids: Array, max_norm: float, options: Options) -> Array:
-    bags = bag_setup.single_ids(ids, table.shape[0], options).replace(nan_on_bad_id=False)
+    bags = bag_setup.rows_to_write(ids, table.shape[0], options)
     rows = pool(bags, table, None, dtype=table.dtype).astype(accumulation_dtype(table.dtype))
     rows = meshes.replicate(rows)
     # A huge row is shrunk first, or its norm could overflow and its scale vanish.

@@ -59,6 +59,7 @@ class Kernel(Generic[Output]):
         has_native: whether there are such handlers.
         cpu_only: whether CUDA has none, because the reference is what suits a GPU.
         native_on_automatic_mesh: False if XLA shards the reference well by itself.
+        calls_back: whether the reference calls Python. It does so only if given `may_call_back`.
         multiple_results: whether a call gives a list of arrays, and not one array.
         num_constant_operands: how many of the first operands are never differentiated.
     """
@@ -66,6 +67,7 @@ class Kernel(Generic[Output]):
     has_native: ClassVar[bool] = True
     cpu_only: ClassVar[bool] = False
     native_on_automatic_mesh: ClassVar[bool] = True
+    calls_back: ClassVar[bool] = False
     multiple_results: ClassVar[bool] = False
     num_constant_operands: ClassVar[int] = 0
 
@@ -81,7 +83,8 @@ class Kernel(Generic[Output]):
         ad.primitive_transposes[primitive] = self._transpose
         batching.fancy_primitive_batchers[primitive] = self._batch
         for platform in (None, "cpu", "cuda", "rocm"):
-            mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
+            rule = functools.partial(self._lower, platform)
+            mlir.register_lowering(primitive, rule, platform, cacheable=not self.calls_back)
         KERNELS.append(self)
 
     def __call__(self, *operands: PyTree, **params: Any) -> Output:
@@ -182,6 +185,8 @@ class Kernel(Generic[Output]):
     def _lower(
         self, name: str | None, context: Context, *values: PyTree, tree: TreeDef, **params: object
     ) -> PyTree:
+        if self.calls_back:  # An exported program cannot hold a call to Python.
+            params["may_call_back"] = not compat.is_for_export(context)
         automatic = program.is_partitioned_by_xla(context)
         use_native = self.has_native and (self.native_on_automatic_mesh or not automatic)
         platform = selection.kernels_for(name) if use_native else None

@@ -93,8 +93,8 @@ def sparse_wngrad_update(
         grad: `[*indices.shape, *param.shape[1:]]`.
         lr: the rate, with one element.
         eps: added to `seq_b` before dividing the step.
-        out_of_range: with "error", an id outside the table raises if its value is known, and
-            `checkify` reports it if it is traced. It never changes a row or `seq_b`.
+        out_of_range: with "error", an id outside the table raises if its value is known, and is
+            printed on stderr if it is traced. It never changes a row or `seq_b`.
 
     Examples:
         >>> import jax_embag as je
@@ -167,7 +167,7 @@ def _sparse(
 ) -> SparseWngradUpdate:
     ids, grad = meshes.replicate((ids, grad))
     grad, b, lr, eps = _widen(param, grad, seq_b, lr, eps)
-    bags = bag_setup.single_ids(ids, param.shape[0], options)
+    bags = bag_setup.rows_to_write(ids, param.shape[0], options)
     valid = bags.valid_mask()
     grad = jnp.where(valid, grad.reshape(ids.size, math.prod(param.shape[1:])), 0)
     growth = jnp.sum(grad * (grad / jnp.where(valid.any(), b, 1)))

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "ffi/common/feature_job.h"
+#include "ffi/common/id_check.h"
 #include "ffi/common/jobs.h"
 #include "ffi/common/run_jobs.h"
 #include "ffi/common/vocabulary_job.h"
@@ -56,6 +57,7 @@ void IdNorms(const NormJob& job, Threads& threads);
 void IdCounts(const CountJob& job, void* scratch, Threads& threads);
 void BagSizes(const CountJob& job);
 void IdBags(const CountJob& job);
+Fault FirstFault(const std::vector<IdCheck>& checks);
 
 void ListEntries(const EntriesJob& job, Threads& threads);
 void SortEntries(const SortJob& job, void* scratch, Threads& threads);

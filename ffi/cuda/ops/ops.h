@@ -5,6 +5,7 @@
 #include <string>
 
 #include "ffi/common/feature_job.h"
+#include "ffi/common/id_check.h"
 #include "ffi/common/jobs.h"
 #include "ffi/common/run_jobs.h"
 #include "ffi/cuda/call.h"
@@ -25,6 +26,7 @@ void IdNorms(const NormJob& job, Call& call);
 void IdCounts(const CountJob& job, Call& call);
 void BagSizes(const CountJob& job, Call& call);
 void IdBags(const CountJob& job, Call& call);
+void CheckIds(const CheckJob& job, Call& call);
 
 void ListEntries(const EntriesJob& job, Call& call);
 void SortEntries(const SortJob& job, Call& call);

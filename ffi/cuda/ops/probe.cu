@@ -2,6 +2,7 @@
 #include <future>
 
 #include "ffi/cuda/kernels/launch.cuh"
+#include "ffi/cuda/mailbox.h"
 #include "ffi/cuda/ops/ops.h"
 
 namespace embag::cuda {
@@ -19,7 +20,10 @@ std::string ProbeOnThisThread(int device) {
   cudaFuncAttributes attributes;
   cudaError_t status = cudaSetDevice(device);
   if (status == cudaSuccess) status = cudaFuncGetAttributes(&attributes, ProbeKernel);
-  if (status == cudaSuccess) return "";
+  if (status == cudaSuccess) {
+    CurrentMailbox();  // Mapping it may wait for the GPU, so that is best done before any step.
+    return "";
+  }
   int driver = 0;
   cudaDriverGetVersion(&driver);
   return std::string(cudaGetErrorString(status)) + " (they were built with CUDA " +

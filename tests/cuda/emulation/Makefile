@@ -9,7 +9,8 @@ SYSTEM := $(call folder_of,jaxlib)/include $(NANOBIND)/include $(NANOBIND)/ext/r
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 FLAGS := -std=c++17 -fPIC -fvisibility=hidden -fno-strict-aliasing -MMD -MP -I. -I$(HERE)/include \
   $(SYSTEM:%=-isystem %) -DEMBAG_ISA=generic '-DEMBAG_ISA_HEADER="ffi/cpu/simd/generic.h"'
-CHECKED := $(wildcard ffi/cuda/ops/*.cu) ffi/cuda/handlers.cc $(wildcard ffi/common/*.cc)
+CHECKED := $(wildcard ffi/cuda/ops/*.cu) ffi/cuda/handlers.cc ffi/cuda/mailbox.cc \
+  $(wildcard ffi/common/*.cc)
 PLAIN := ffi/cuda/module.cc ffi/cpu/kernels/store.cc $(wildcard $(HERE)/*.cc)
 OBJECTS := $(patsubst %,$(OUT)/%.o,$(CHECKED) $(PLAIN))
 

@@ -3,9 +3,11 @@
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
 #include <cstdint>
 #include <tuple>
 #include <type_traits>
+#include <utility>
 
 #include "tests/cuda/emulation/grid.h"
 
@@ -41,7 +43,8 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
 }
 
 // Threads take turns only at barriers and shuffles.
-inline void atomicOr(int32_t* word, int32_t bits) { *word |= bits; }
+inline int32_t atomicOr(int32_t* word, int32_t bits) { return std::exchange(*word, *word | bits); }
+inline void __threadfence_system() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
 struct cudaLaunchConfig_t {
   dim3 gridDim;

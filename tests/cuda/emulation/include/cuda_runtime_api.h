@@ -33,9 +33,25 @@ inline cudaError_t cudaSetDevice(int device) {
   current_device = device;
   return cudaSuccess;
 }
+inline cudaError_t cudaGetDevice(int* device) {
+  *device = current_device;
+  return cudaSuccess;
+}
 struct cudaFuncAttributes {};
 inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)()) {
   return current_device == 0 ? cudaSuccess : cudaErrorNoKernelImageForDevice;
+}
+
+// Mapped memory has the same address on the host and on the device.
+inline constexpr unsigned cudaHostRegisterPortable = 1, cudaHostRegisterMapped = 2;
+inline cudaError_t cudaHostRegister(void*, size_t, unsigned) { return cudaSuccess; }
+inline cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned) {
+  *on_device = on_host;
+  return cudaSuccess;
+}
+enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
+inline cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) {
+  return cudaSuccess;
 }
 
 // The work runs only after the handler has returned, as it may on a GPU.

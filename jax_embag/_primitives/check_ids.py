@@ -1,0 +1,195 @@
+"""Finds bad ids and offsets inside a compiled program, and prints one of them on stderr."""
+
+import dataclasses
+import functools
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh
+
+from jax_embag._base import compat
+from jax_embag._base.types import Array, Arrays, PyTree
+from jax_embag._ffi.platforms import Call
+from jax_embag._formats.id_check import Fault, IdCheck
+from jax_embag._primitives.kernel import Examples, Kernel, Operands, Result, batch_to_front
+from jax_embag._primitives.sample import Sample
+from jax_embag._sharding import mesh as meshes
+from jax_embag._sharding.program import AutomaticLayout
+
+# `ffi/common/id_check.h` and `id_check.cc` hold the same figures.
+_MAX_AXES, _LINES_A_SECOND = 6, 3
+
+
+class _CheckIds(Kernel[Array]):
+    """An int32 that is above 0 if any check fails. One call serves all of a model's lookups.
+
+    `for_gradient` chooses the end of the message. `starts` has, for each check, where this device's
+    shard begins on the first axis.
+    """
+
+    calls_back = True
+
+    def prepare(self, operands: Operands) -> Operands:
+        """Leaves only the first axis sharded, and only where its slices can be checked apart."""
+        mesh = meshes.explicit_mesh(jax.tree.leaves(operands))
+
+        def place(check: IdCheck) -> PyTree:
+            spec = meshes.spec_of(check.ids)[:1] if _can_split(check) else ()
+            return jax.tree.map(lambda x: meshes.reshard(x, mesh, spec), check)
+
+        return super().prepare([*map(place, operands)])
+
+    def result_types(self, *_: IdCheck, **__: object) -> list[Result]:
+        return [Result((), np.dtype(np.int32))]
+
+    def reference(
+        self, *checks: IdCheck, for_gradient: bool, starts: Arrays = (), may_call_back: bool = False
+    ) -> Array:
+        found = [fault.found for check in checks for fault in check.faults().values()]
+        is_bad = functools.reduce(jnp.logical_or, found, jnp.array(False)).astype(np.int32)
+        if not may_call_back:
+            return is_bad
+
+        def report() -> Array:
+            faults = [check.faults() for check in checks]
+            return _call_host(functools.partial(_print_first, for_gradient), faults, starts)
+
+        result: Array = jax.lax.cond(is_bad != 0, report, lambda: np.int32(0))
+        return result
+
+    def batch(self, operands: Operands, axes: Operands, *, for_gradient: bool) -> PyTree:
+        """The kernel answers for the whole batch, and the reference tells its elements apart."""
+        checks = batch_to_front(operands, axes)
+        each = jax.vmap(functools.partial(self.reference, for_gradient=for_gradient))
+        return each(*meshes.replicate(checks)) * self(*checks, for_gradient=for_gradient), 0
+
+    def partition(self, run: Callable[..., Array], *checks: IdCheck, **params: Any) -> Array:
+        if (mesh := meshes.explicit_mesh(jax.tree.leaves(checks))) is None:
+            return run(*checks, **params)
+        axes = [next(iter(meshes.spec_of(check.ids)), ()) for check in checks]
+        return _on_shards(functools.partial(run, **params), mesh, checks, axes)
+
+    def partition_automatic(
+        self, run: Callable[..., Array], layout: AutomaticLayout, *checks: IdCheck, **params: Any
+    ) -> Array:
+        axes = [layout.bag_axes(x.ids.shape[0]) if _can_split(x) else () for x in checks]
+        return _on_shards(functools.partial(run, **params), layout.mesh, checks, axes)
+
+    def native(
+        self, call: Call, *checks: IdCheck, for_gradient: bool, starts: Arrays = (), **_: object
+    ) -> Arrays:
+        operands: list[Array | None] = []
+        for i, check in enumerate(checks):
+            if check.ids.ndim > _MAX_AXES:
+                check = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 1 - _MAX_AXES), check)
+            bounds = jnp.array([0, *check.heights], check.ids.dtype)
+            bounds = bounds.at[0].set(starts[i]) if starts else bounds
+            operands += [check.ids, check.offsets, bounds]
+        return call(*operands, for_gradient=for_gradient)
+
+    def examples(self, sample: Sample) -> Examples:
+        """None of them fails, since that would print. Those that have bad ids do not read them."""
+        tail, heights = sample.ids.at[-1].set(-1), (sample.ROWS,) * 5
+        checks = [
+            IdCheck(tail, sample.batches[0].offsets, heights),
+            IdCheck(sample.ids.reshape(-1, 5), None, heights),
+        ]
+        yield checks, {"for_gradient": True}
+
+
+check_ids = _CheckIds("check_ids")
+
+
+def reporting_bad_ids(ids: Array, num_rows: int) -> Array:
+    """The same int32 or int64 ids, for a function that writes rows and passes over bad ones."""
+    is_bad = check_ids(IdCheck(ids, None, (num_rows,)), for_gradient=False)
+    # This adds 0, which XLA cannot know, so the check stays in the program without an effect.
+    return ids + jnp.minimum(is_bad, 0).astype(ids.dtype)
+
+
+def _can_split(check: IdCheck) -> bool:
+    """Whether the first axis is neither a part's ids nor the tables."""
+    needs_last_axis = check.offsets is not None or len(check.heights) > 1
+    return check.ids.ndim > needs_last_axis
+
+
+def _on_shards(
+    run: Callable[..., Array],
+    mesh: AbstractMesh,
+    checks: Sequence[IdCheck],
+    axes: Sequence[meshes.Axes],
+) -> Array:
+    """Each device checks the ids that it has. `axes` shard each check's first axis."""
+    leaves, tree = compat.flatten(checks)
+
+    def on_device(*shards: Array) -> PyTree:
+        own = tree.unflatten(shards)
+        starts = [
+            meshes.shard_start(sharded, len(x.ids) if sharded else 0, x.ids.dtype)
+            for x, sharded in zip(own, axes, strict=True)
+        ]
+        return jax.lax.psum(run(*own, starts=starts), tuple(dict.fromkeys(sum(axes, ()))))
+
+    specs = [
+        (sharded,) if sharded else ()
+        for check, sharded in zip(checks, axes, strict=True)
+        for _ in jax.tree.leaves(check)
+    ]
+    return meshes.map_shards(on_device, mesh, leaves, specs, [()])[0]
+
+
+def _call_host(function: Callable[..., object], *args: PyTree) -> Array:
+    """Gives a 1. It is no `debug.callback`, whose effect would slow every dispatch."""
+
+    def call(*args: PyTree) -> PyTree:
+        return jax.pure_callback(function, jax.ShapeDtypeStruct((), np.int32), *args)
+
+    # Inside a `shard_map`, JAX allows a callback only if all the mesh's axes are manual.
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes and (rest := set(mesh.axis_names) - set(mesh.manual_axes)):
+        call = jax.shard_map(
+            call, in_specs=jax.P(), out_specs=jax.P(), axis_names=rest, check_vma=False
+        )
+    one: Array = call(*args)
+    return one
+
+
+@dataclasses.dataclass
+class _Recent:
+    """The lines of the current second."""
+
+    since: float = -np.inf
+    lines: set[str] = dataclasses.field(default_factory=set)
+
+
+_recent = _Recent()
+
+
+def _print_first(for_gradient: bool, faults: list[dict[str, Fault]], starts: Arrays) -> np.int32:
+    """What `Report` in `ffi/common/id_check.cc` does, for the pure-JAX path."""
+    faults, starts = jax.device_get((faults, starts))
+    i, name, fault = next(
+        (i, name, own[name])
+        for i, own in enumerate(faults)
+        for name in ("offsets", "indices")
+        if name in own and own[name].found
+    )
+    position = fault.position.tolist()
+    if starts and position:
+        position[0] += int(starts[i])
+    bound = f"the table has {fault.high + 1} rows"
+    if name == "offsets":
+        bound = f"must be from {fault.low} to {fault.high}"
+    outcome = "The value is NaN, and the gradient is zero." if for_gradient else "It is left out."
+    line = f"jax_embag: {name}{position or ''} is {fault.value}, but {bound}. {outcome}"
+    if time.monotonic() - _recent.since >= 1:
+        _recent.since, _recent.lines = time.monotonic(), set()
+    if len(_recent.lines) < _LINES_A_SECOND and line not in _recent.lines:
+        _recent.lines.add(line)
+        print(line, file=sys.stderr, flush=True)
+    return np.int32(1)
