@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +52,16 @@ def assert_rounded_once(got, want):
 
 def assert_trees_close(got, want):
     jax.tree.map(assert_close, got, want)
+
+
+def assert_prints(capfd, line, function, *args):
+    """It tries again, since a GPU reports late, and only a few lines a second are printed."""
+    for _ in range(100):
+        jax.block_until_ready(function(*args))
+        if f"jax_embag: {line}\n" in (printed := capfd.readouterr().err):
+            return
+        time.sleep(0.1)
+    pytest.fail(f"{line!r} was never printed. The last call printed {printed!r}.")
 
 
 def small_integers(rng, shape, dtype="float32"):

@@ -1,70 +1,101 @@
-"""Outside `jit`, compiles each loop and branch of a loss once, and not at every call.
+"""Runs a pass outside `jit`, where a loss may need its values and so cannot be traced whole.
 
-JAX makes new programs each time that it differentiates a `scan` or a `cond`, and knows programs by
-their identity. So a loss that turns out to have one is traced from then on, and its loops and
-branches are known by their structure.
+A JAX trace watches the operations go by, and steps in for two kinds. Those with lookups are checked
+for bad input. Loops and branches are compiled once: JAX makes new programs each time that it
+differentiates one, and knows programs by their identity, so here they are known by their structure.
 """
 
 import dataclasses
 import functools
-import inspect
-import weakref
 from collections.abc import Callable, Hashable
-from typing import cast
+from typing import Any, cast
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Primitive,
+    jaxprs_in_params,
+    set_current_trace,
+    take_current_trace,
+)
 
+from jax_embag._autodiff.bad_input import Findings
 from jax_embag._base import compat, jaxprs
 from jax_embag._base.jit import always_jit
-from jax_embag._base.types import Arrays, Function, PyTree
+from jax_embag._base.types import Array, Arrays, PyTree
+from jax_embag._primitives.guard import guard
+from jax_embag._validation.arrays import is_traced
 
-# The losses that have control flow, by their code objects. True means that the loss is traced.
-# False means that tracing failed because it needs known values, so it runs eagerly.
-_IS_TRACED: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
-
-
-def run(loss: Function, passes: Callable[[], tuple[PyTree, bool]]) -> PyTree:
-    """Runs `passes`, which gives a result, and whether it met control flow."""
-    code = _code_of(loss)
-    if not _IS_TRACED.get(code) or jax.config.values["jax_disable_jit"]:
-        result, has_control_flow = passes()
-        if not has_control_flow or code in _IS_TRACED:
-            return result
-    try:
-        result, _IS_TRACED[code] = jaxprs.without_dead_code(passes, _evaluate)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-        _IS_TRACED[code] = False
-        return passes()[0]
-    if not _IS_TRACED[code]:  # The same code has served another model.
-        del _IS_TRACED[code]
-    return result
+_WATCHED = ("cond", "scan", guard.primitive.name)
 
 
-def has_control_flow(program: Jaxpr | ClosedJaxpr) -> bool:
-    return any(
-        eqn.primitive.name in ("cond", "scan")
-        or any(map(has_control_flow, compat.inner_jaxprs(eqn)))
-        for eqn in compat.open_jaxpr(program)[0].eqns
+def run(function: Callable[[], PyTree]) -> tuple[PyTree, Array | None]:
+    """What `bad_input.run_traced` gives."""
+    with take_current_trace() as parent, set_current_trace(watcher := _Watcher(parent)):
+        result = function()
+    return result, watcher.findings.flag()
+
+
+class _Watcher(jax.core.Trace):
+    """It has no tracers. Each operation goes on to the trace that was current before."""
+
+    def __init__(self, parent: Any) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.parent_trace, self.requires_low = parent, parent.requires_low
+        self.findings = Findings()
+
+    def stage_value(self, value: object) -> PyTree:
+        return self.parent_trace.stage_value(value)
+
+    def process_primitive(self, primitive: Primitive, args: Arrays, params: PyTree, /) -> PyTree:
+        inner = (eqn for jaxpr in jaxprs_in_params(params) for eqn in jaxpr.eqns)
+        if primitive.name in _WATCHED or any(jaxprs.contains(eqn, _WATCHED) for eqn in inner):
+            return self._traced(lambda: primitive.bind(*args, **params))
+        return self.parent_trace.process_primitive(primitive, args, params)
+
+    def _traced(self, operation: Callable[[], PyTree]) -> PyTree:
+        def step(eqn: JaxprEqn, operands: Arrays) -> Arrays:
+            if not jaxprs.contains(eqn, _WATCHED):
+                return jaxprs.rebind(eqn, operands)
+            results, flag = _compiled(_Equation(_operation(eqn), eqn), operands)
+            self.findings.flags += [] if flag is None else [flag]
+            return results
+
+        with set_current_trace(self.parent_trace):
+            return jaxprs.traced(operation, lambda program: jaxprs.interpret(program, [], step))
+
+    def _process_function(self, method: str, /, *args: PyTree, **params: object) -> PyTree:
+        """An operation that JAX hands over as a Python function, and not yet as a program."""
+        returned = []
+
+        def operation() -> Arrays:
+            with take_current_trace() as tracing:
+                returned.append(getattr(tracing, method)(*args, **params))
+            return list(returned[0])
+
+        results = self._traced(operation)
+        return returned[0].update(results) if hasattr(returned[0], "update") else results
+
+    def _process_custom_derivative(self, method: str, /, *args: PyTree, **params: object) -> PyTree:
+        """On known values no derivative is taken, and the function may branch on them."""
+        _, function, *_, operands = args
+        if any(map(is_traced, operands)):
+            return self._process_function(method, *args, **params)
+        with set_current_trace(self):
+            return function.call_wrapped(*operands)
+
+    process_call: Any = functools.partialmethod(_process_function, "process_call")
+    process_shard_map: Any = functools.partialmethod(_process_function, "process_shard_map")
+    process_custom_jvp_call: Any = functools.partialmethod(
+        _process_custom_derivative, "process_custom_jvp_call"
     )
-
-
-def _code_of(loss: Function) -> object:
-    """What stays the same when a loop makes its loss anew, as a closure or a `partial`."""
-    loss = inspect.unwrap(loss)
-    if isinstance(loss, functools.partial):
-        return _code_of(loss.func)
-    return getattr(loss, "__code__", type(loss))
-
-
-def _evaluate(program: ClosedJaxpr) -> Arrays:
-    def step(eqn: JaxprEqn, operands: Arrays) -> Arrays:
-        if not compat.inner_jaxprs(eqn):
-            return jaxprs.rebind(eqn, operands)
-        return _compiled(_Equation(_operation(eqn), eqn), operands)
-
-    return jaxprs.interpret(program, [], step)
+    process_custom_vjp_call: Any = functools.partialmethod(
+        _process_custom_derivative, "process_custom_vjp_call"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,8 +106,9 @@ class _Equation:
 
 
 @always_jit(0)
-def _compiled(equation: _Equation, operands: Arrays) -> Arrays:
-    return jaxprs.rebind(equation.eqn, operands)
+def _compiled(equation: _Equation, operands: Arrays) -> tuple[Arrays, Array | None]:
+    findings = Findings()
+    return findings.step(equation.eqn, operands), findings.flag()
 
 
 def _operation(eqn: JaxprEqn) -> Hashable:

@@ -1,20 +1,20 @@
 """`sparse_value_and_grad` and `sparse_grad`."""
 
-import dataclasses
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from jax_embag._autodiff import casts, eager, warning
+from jax_embag._autodiff import bad_input, casts, eager
 from jax_embag._autodiff.analysis import Program
 from jax_embag._autodiff.evaluation import evaluate
+from jax_embag._autodiff.plan import Leaf, Plan, leaves_of, make_plan
 from jax_embag._base import compat, jaxprs
-from jax_embag._base.promotion import FLOAT_TYPES, is_float
-from jax_embag._base.types import ArrayType, Function, PyTree, Scalar
+from jax_embag._base.promotion import is_float
+from jax_embag._base.types import Array, Function, PyTree, Scalar
 from jax_embag._formats.gradients import CooGrad
 from jax_embag._primitives.barrier import read_barrier
 from jax_embag._sharding import mesh as meshes
@@ -28,7 +28,7 @@ _MANY_KEYS = 2**17
 
 
 def sparse_value_and_grad(
-    fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
+    fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, *, sparse: PyTree = None
 ) -> Callable[..., tuple[PyTree, PyTree]]:
     """`jax.value_and_grad`, with a `SparseRows` for each leaf that only row lookups read.
 
@@ -36,10 +36,16 @@ def sparse_value_and_grad(
     Every other leaf gets an array. So does a table that is also used whole, with a
     `DenseGradientWarning`.
 
+    If one of this library's lookups gets a traced id outside its table, or bad offsets, the value
+    is NaN, every gradient is zero and touches no row, and a line on stderr says which it was.
+
     Args:
         fun: returns a real scalar, or with `has_aux` a pair of that and anything else.
         argnums: the positional argument, or arguments, to differentiate by.
         has_aux: whether `fun` returns a pair.
+        sparse: a tree prefix of the gradient. True demands a `SparseRows`, and raises a
+            `ValueError` where there can be none. False gives an array, without a warning. None
+            decides as above.
 
     Returns:
         A function of `fun`'s arguments that gives `(value, gradient)`, or with `has_aux`
@@ -55,10 +61,12 @@ def sparse_value_and_grad(
         >>> grads["table"], grads["head"].shape
         (SparseRows(float32[1000, 4]), (4,))
     """
-    return _transformed(fun, argnums, has_aux, with_value=True)
+    return _transformed(fun, argnums, has_aux, sparse, with_value=True)
 
 
-def sparse_grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+def sparse_grad(
+    fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, *, sparse: PyTree = None
+) -> Function:
     """`jax.grad`, as `sparse_value_and_grad` is `jax.value_and_grad`.
 
     Examples:
@@ -68,11 +76,11 @@ def sparse_grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool =
         >>> print(*gradient.rows())
         [   2    7 1000] [1. 2. 0.]
     """
-    return _transformed(fun, argnums, has_aux, with_value=False)
+    return _transformed(fun, argnums, has_aux, sparse, with_value=False)
 
 
 def _transformed(
-    fun: Function, argnums: int | Sequence[int], has_aux: bool, with_value: bool
+    fun: Function, argnums: int | Sequence[int], has_aux: bool, sparse: PyTree, with_value: bool
 ) -> Function:
     check_function(fun)
     has_aux = flag(has_aux, "has_aux")
@@ -88,7 +96,8 @@ def _transformed(
             return split_result(fun(*given.values(), **kwargs), has_aux)
 
         chosen = {argument_name(fun, i): args[i] for i in positions}
-        value, aux, gradients = differentiate(fun, of_chosen, chosen)
+        prefix = sparse if isinstance(argnums, Sequence) else (sparse,)
+        value, aux, gradients, _ = differentiate(of_chosen, chosen, prefix)
         gradient = gradients if isinstance(argnums, Sequence) else gradients[0]
         if with_value:
             return (value, aux) if has_aux else value, gradient
@@ -139,26 +148,16 @@ def _kind(value: PyTree) -> str:
 
 
 def differentiate(
-    loss: Function, function: Function, arguments: dict[str, PyTree]
-) -> tuple[PyTree, PyTree, PyTree]:
-    """The value, the aux and a tuple of gradients.
+    function: Function, arguments: dict[str, PyTree], sparse: PyTree
+) -> tuple[PyTree, PyTree, PyTree, Array | None]:
+    """The value, the aux, a tuple of gradients, and whether the input was bad, if it can be.
 
-    `function` calls the user's `loss` on the arguments, whose names are for messages.
+    The arguments' names are for messages, and `sparse` is a prefix of the tuple of their values.
     """
-    names = []
-    for argument, tree in arguments.items():
-        for path, leaf in jax.tree.leaves_with_path(tree):
-            names.append(argument + jax.tree_util.keystr(path))
-            if not jnp.issubdtype(dtype := jax.typeof(leaf).dtype, jnp.inexact):
-                raise TypeError(
-                    f"{names[-1]} is {dtype}, but only floats have gradients. Pass it in an "
-                    "argument that argnums leaves out."
-                )
-    passes = functools.partial(_both_passes, function, arguments.values(), names)
-    if compat.is_staging():
-        value, aux, results, plan = jaxprs.without_dead_code(passes, casts.run)[0]
-    else:
-        value, aux, results, plan = eager.run(loss, passes)
+    passes = functools.partial(_both_passes, function, arguments, leaves_of(arguments, sparse))
+    staged = compat.is_staging()
+    outcome = jaxprs.without_dead_code(passes, casts.run) if staged else passes()
+    value, aux, results, is_bad, plan = outcome
     for message in plan.warnings:
         warnings.warn(message, stacklevel=3)
     awaited = [_to_wait_for(x) if k in plan.sparse else x for k, x in enumerate(results)]
@@ -166,51 +165,42 @@ def differentiate(
     for k, table in plan.sparse.items():
         gradient = results[k].scaled(one).sharded_as(TableSharding.of(table))
         results[k] = sparse_rows.make(gradient, table.shape, table.dtype)
-    return value, aux, plan.tree.unflatten(results)
-
-
-@dataclasses.dataclass
-class _Plan:
-    """The gradients' structure, the types of the leaves that stay sparse, and why others do not."""
-
-    tree: compat.TreeDef
-    sparse: dict[int, ArrayType] = dataclasses.field(default_factory=dict)
-    warnings: list[Warning] = dataclasses.field(default_factory=list)
+    return value, aux, plan.tree.unflatten(results), is_bad
 
 
 def _both_passes(
-    function: Function, arguments: Iterable[PyTree], names: list[str]
-) -> tuple[tuple[PyTree, PyTree, list[PyTree], _Plan], bool]:
-    """The value, the aux, an array or a `CooGrad` for each leaf, and the plan.
-
-    It also says whether the backward pass has a loop or a branch.
-    """
-    value, pull_back, aux = jax.vjp(function, *arguments, has_aux=True)
+    function: Function, arguments: dict[str, PyTree], leaves: list[Leaf]
+) -> tuple[PyTree, PyTree, list[PyTree], Array | None, Plan]:
+    """The value, the aux, an array or a `CooGrad` for each leaf, `is_bad`, and the plan."""
+    staged = compat.is_staging()
+    forward = functools.partial(jax.vjp, function, *arguments.values(), has_aux=True)
+    (value, pull_back, aux), found = (bad_input.run_traced if staged else eager.run)(forward)
     seed = jnp.ones_like(value)
     backward, types = jax.make_jaxpr(pull_back, return_shape=True)(seed)
     program = Program(backward)
-    plan = _plan(program, compat.flatten(types)[1], names)
+    plan = make_plan(program, compat.flatten(types)[1], leaves)
 
     def gradients() -> list[PyTree]:
-        dense, found = evaluate(program, list(plan.sparse), seed)
-        return [coo.sum_parts(found[k]) if k in found else x for k, x in enumerate(dense)]
+        dense, parts = evaluate(program, list(plan.sparse), seed)
+        return [
+            coo.sum_parts(parts[k] or [coo.empty(x)]) if k in parts else x
+            for k, x in enumerate(dense)
+        ]
 
-    results = gradients() if compat.is_staging() else jaxprs.without_dead_code(gradients)
-    return (value, aux, results, plan), eager.has_control_flow(backward)
+    results = gradients() if staged else eager.run(lambda: jaxprs.without_dead_code(gradients))[0]
+    if found is None:
+        return value, aux, results, None, plan
+    # Devices may have exchanged NaNs, so all of them give the step up.
+    is_bad = bad_input.on_all_devices(found, jax.sharding.get_abstract_mesh().manual_axes) != 0
+    if is_traced(is_bad) or is_bad:
+        value, results = jnp.where(is_bad, jnp.nan, value), [_zero_if(is_bad, x) for x in results]
+    return value, aux, results, is_bad, plan
 
 
-def _plan(program: Program, tree: compat.TreeDef, names: list[str]) -> _Plan:
-    plan, reached = _Plan(tree), warning.reaches(program.jaxpr, [warning.Reach.NONE])
-    for k, leaf in enumerate(map(compat.type_of_atom, program.jaxpr.outvars)):
-        terms = program.result(k)
-        unused_table = terms.is_zero and warning.is_tall(leaf)
-        if leaf.dtype not in FLOAT_TYPES or not (terms.looked_up or reached[k] or unused_table):
-            continue
-        if terms.looked_up and not terms.obstacles:
-            plan.sparse[k] = leaf
-        else:
-            plan.warnings.append(warning.explain(names[k], terms))
-    return plan
+def _zero_if(is_bad: Array, gradient: Array | CooGrad) -> Array | CooGrad:
+    if isinstance(gradient, CooGrad):  # A key of 0 drops its entry, even if that holds NaN.
+        return gradient.replace(keys=jnp.where(is_bad, 0, gradient.keys))
+    return jnp.where(is_bad, 0, gradient)
 
 
 def _to_wait_for(gradient: CooGrad) -> PyTree:

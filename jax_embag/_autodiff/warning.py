@@ -96,17 +96,19 @@ def explain(name: str, terms: GradientTerms) -> DenseGradientWarning:
         return DenseGradientWarning(
             f"The gradient of {name} is a dense array of zeros, because the result does not depend "
             "on it. A step costs the whole table, and momentum and decay move all its rows. Keep "
-            "frozen and unused tables out of what is differentiated."
+            "frozen and unused tables out of what is differentiated, or pass sparse=True for it."
         )
+    return DenseGradientWarning(
+        f"The gradient of {name} is dense, because {why_dense(terms, True)}. The gradient is "
+        "correct, but a step costs the whole table. To keep it sparse, read it only by lookups of "
+        "whole rows, and transform the rows afterwards. To accept it, pass sparse=False for it."
+    )
+
+
+def why_dense(terms: GradientTerms, reaches_lookup: bool) -> str:
     eqn = next((obstacle for obstacle in terms.obstacles if obstacle is not None), None)
     culprit = "a constant"
     if eqn is not None:
         culprit = f"`{eqn.primitive.name}`, from {source_info_util.summarize(eqn.source_info)}"
-    reason = (
-        "it is also used whole" if terms.looked_up else "it is used whole on the way to a lookup"
-    )
-    return DenseGradientWarning(
-        f"The gradient of {name} is dense, because {reason}: its backward pass has {culprit}. The "
-        "gradient is correct, but a step costs the whole table. To keep it sparse, read it only "
-        "by lookups of whole rows, and transform the rows afterwards."
-    )
+    use = "used whole on the way to a lookup" if reaches_lookup else "used whole"
+    return f"it is {'also used whole' if terms.looked_up else use}: its backward pass has {culprit}"

@@ -1,7 +1,7 @@
 """Runs JAX's traced programs, and their equations one by one."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar, cast
 
 import jax
@@ -9,7 +9,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.interpreters import partial_eval
 
-from jax_embag._base.compat import Atom, flatten, open_jaxpr
+from jax_embag._base.compat import Atom, flatten, inner_jaxprs, open_jaxpr, scan_layout
 from jax_embag._base.types import Arrays, PyTree
 
 Value = TypeVar("Value")
@@ -53,16 +53,32 @@ def interpret(
     return read(jaxpr.outvars)
 
 
-def _run(program: ClosedJaxpr) -> Arrays:
-    return cast(Arrays, jax.core.eval_jaxpr(*open_jaxpr(program)))
+def contains(eqn: JaxprEqn, names: Collection[str]) -> bool:
+    """Whether the equation, or one at any depth inside it, has a primitive of these names."""
+    inner = (x for jaxpr in inner_jaxprs(eqn) for x in open_jaxpr(jaxpr)[0].eqns)
+    return eqn.primitive.name in names or any(contains(x, names) for x in inner)
 
 
-def without_dead_code(
-    function: Callable[[], PyTree], run: Callable[[ClosedJaxpr], Arrays] = _run
-) -> PyTree:
-    """Calls the function, but computes only what its results and effects need, even eagerly.
+def scan_like(
+    eqn: JaxprEqn, body: Callable[[Arrays], tuple[Arrays, PyTree]], operands: Arrays
+) -> tuple[Arrays, PyTree]:
+    """Runs a `scan` with a body that gives something more beside its results. That is stacked."""
+    num_consts, num_carry = scan_layout(eqn)
+    consts, rest = operands[:num_consts], list(operands[num_consts:])
 
-    `run` evaluates that program. Leaves of the result that are not traced stay as they are.
+    def step(carry: Arrays, slices: Arrays) -> PyTree:
+        results, more = body([*consts, *carry, *slices])
+        return results[:num_carry], (results[num_carry:], more)
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    carry, (stacked, more) = jax.lax.scan(step, rest[:num_carry], rest[num_carry:], **options)
+    return [*carry, *stacked], more
+
+
+def traced(function: Callable[[], PyTree], run: Callable[[ClosedJaxpr], Arrays]) -> PyTree:
+    """Traces the function, and has `run` evaluate its program.
+
+    Leaves of the result that are not traced stay as they are.
     """
     returned: list[PyTree] = []
 
@@ -71,7 +87,23 @@ def without_dead_code(
         returned.extend(([_TRACED if isinstance(x, jax.core.Tracer) else x for x in leaves], tree))
         return [x for x in leaves if isinstance(x, jax.core.Tracer)]
 
-    jaxpr, consts = open_jaxpr(jax.make_jaxpr(traced_leaves)())
-    pruned, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    (leaves, tree), results = returned, iter(run(ClosedJaxpr(pruned, consts)))
+    results = iter(run(jax.make_jaxpr(traced_leaves)()))
+    leaves, tree = returned
     return tree.unflatten(next(results) if x is _TRACED else x for x in leaves)
+
+
+def _run(program: ClosedJaxpr) -> Arrays:
+    return cast(Arrays, jax.core.eval_jaxpr(*open_jaxpr(program)))
+
+
+def without_dead_code(
+    function: Callable[[], PyTree], run: Callable[[ClosedJaxpr], Arrays] = _run
+) -> PyTree:
+    """Calls the function, but computes only what its results and effects need, even eagerly."""
+
+    def run_pruned(program: ClosedJaxpr) -> Arrays:
+        jaxpr, consts = open_jaxpr(program)
+        pruned, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+        return run(ClosedJaxpr(pruned, consts))
+
+    return traced(function, run_pruned)

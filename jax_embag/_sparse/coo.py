@@ -37,6 +37,12 @@ def of_rows(ids: Array, valid: Array, rows: Array, shape: Sequence[int]) -> CooG
     return CooGrad(keys=coo_keys(ids, valid), bag_ids=bag_ids, values=values, sharding=sharding)
 
 
+def empty(table: Array) -> CooGrad:
+    """A gradient that touches no row. Its one entry is dropped."""
+    row = jnp.zeros((1, *table.shape[1:]), table.dtype)
+    return of_rows(jnp.zeros(1, np.int32), jnp.zeros(1, bool), row, table.shape)
+
+
 def of_sums(bags: BagCSR, cotangent: Array, weights: Array | None) -> CooGrad:
     """The entries that `pool_transpose` would add up."""
     dtype = bags.accumulation_dtype(cotangent.dtype, weights)

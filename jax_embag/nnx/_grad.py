@@ -5,30 +5,42 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from flax.typing import PathParts
 
 from jax_embag._autodiff import grad
 from jax_embag._base import compat
-from jax_embag._base.types import Function, PyTree
+from jax_embag._base.promotion import is_float
+from jax_embag._base.types import Array, Function, PyTree
 from jax_embag._validation.scalars import flag, integer
+from jax_embag.optim._paths import names_of
 
 _Argnum = int | nnx.DiffState
+# Within this context, NNX remembers which of the caller's objects each copy stands for.
+_CONTEXT = "jax_embag.sparse_value_and_grad"
 
 
 def sparse_value_and_grad(
-    fun: Function, has_aux: bool = False, *, argnums: _Argnum | Sequence[_Argnum] = 0
+    fun: Function,
+    has_aux: bool = False,
+    *,
+    argnums: _Argnum | Sequence[_Argnum] = 0,
+    sparse: nnx.filterlib.Filter = None,
 ) -> Callable[..., tuple[PyTree, PyTree]]:
     """`nnx.value_and_grad`, with a `SparseRows` for each parameter that only row lookups read.
 
-    Changes that `fun` makes to its arguments' variables, such as batch statistics and random
-    streams, reach the caller.
+    Changes that `fun` makes to its arguments, such as to batch statistics and random streams, reach
+    the caller. After a batch with a bad id, whose value is NaN, variables that hold floats keep
+    their old values.
 
     Args:
         fun: returns a real scalar, or with `has_aux` a pair of that and anything else.
         has_aux: whether `fun` returns a pair.
         argnums: the positional argument, or arguments, whose `nnx.Param`s are differentiated. An
             `nnx.DiffState` chooses other variables.
+        sparse: an NNX filter, such as `nnx.PathContains("embedding")`. The variables that match
+            must get a `SparseRows`, and the others get arrays. By default the lookups decide.
 
     Examples:
         >>> from flax import nnx
@@ -49,20 +61,31 @@ def sparse_value_and_grad(
     @functools.wraps(fun)
     def transformed(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
         positions = grad.check_positions(numbers, len(args))
-        call = _Call(args, kwargs, {i: c.filter for i, c in zip(positions, choices, strict=True)})
+        filters = {i: choice.filter for i, choice in zip(positions, choices, strict=True)}
 
         def of_chosen(*chosen: PyTree) -> tuple[PyTree, PyTree]:
             result, changes = call.run(fun, chosen)
             value, aux = grad.split_result(result, has_aux)
             return value, (aux, changes)
 
-        named = {grad.argument_name(fun, i): call.differentiated(i) for i in positions}
-        value, (aux, changes), gradients = grad.differentiate(fun, of_chosen, named)
-        nnx.update(call.nodes, changes)
+        with nnx.update_context(_CONTEXT):
+            call = _Call(args, kwargs, filters)
+            named = {grad.argument_name(fun, i): call.differentiated(i) for i in positions}
+            prefix = None if sparse is None else tuple(_matches(sparse, x) for x in named.values())
+            value, (aux, changes), gradients, is_bad = grad.differentiate(of_chosen, named, prefix)
+            call.finish(changes, is_bad)
         gradient = gradients if isinstance(argnums, Sequence) else gradients[0]
         return (value, aux) if has_aux else value, gradient
 
     return transformed
+
+
+def _matches(wanted: nnx.filterlib.Filter, tree: PyTree) -> PyTree:
+    """For each variable or array of the tree, whether the filter takes it."""
+    takes = nnx.filterlib.to_predicate(wanted)
+    return jax.tree.map_with_path(
+        lambda path, x: bool(takes(cast(PathParts, names_of(path)), x)), tree, is_leaf=_is_node
+    )
 
 
 def _is_node(x: object) -> bool:
@@ -83,8 +106,9 @@ class _Call:
         self._places = [
             (i, j) for i in order for j, leaf in enumerate(self._flat[i][0]) if _is_node(leaf)
         ]
-        self.nodes = [self._flat[i][0][j] for i, j in self._places]
-        parts: PyTree = nnx.split(self.nodes, self._is_chosen, ...)
+        self._nodes = [self._flat[i][0][j] for i, j in self._places]
+        with nnx.split_context(_CONTEXT) as context:
+            parts: PyTree = context.split(self._nodes, self._is_chosen, ...)
         self._graph, self._chosen, self._rest = parts
 
     def _is_chosen(self, path: PathParts, variable: object) -> bool:
@@ -111,7 +135,8 @@ class _Call:
             leaves[position] = self._flat[position][1].flatten_up_to(value)
         given = {number: leaves[i][j] for number, (i, j) in enumerate(self._places)}
         state = nnx.State({number: given[number] for number in self._chosen})
-        nodes = nnx.merge(self._graph, state, self._rest, copy=True)
+        with nnx.merge_context(_CONTEXT, inner=True) as context:
+            nodes = context.merge(self._graph, state, self._rest)
         for (i, j), node in zip(self._places, nodes, strict=True):
             leaves[i][j] = node
         *args, kwargs = (tree.unflatten(x) for x, (_, tree) in zip(leaves, self._flat, strict=True))
@@ -124,4 +149,32 @@ class _Call:
                 *map(id, jax.tree.leaves(variable))
             ]
 
-        return result, nnx.state(nodes, changed)
+        with nnx.split_context(_CONTEXT) as context:
+            self._new_graph, changes, kept = context.split(nodes, changed, ...)
+        self._kept_paths = nnx.to_flat_state(kept).paths
+        return result, changes
+
+    def finish(self, changes: PyTree, is_bad: Array | None) -> None:
+        """Makes the caller's objects what `run` left its copies."""
+        old = dict(nnx.to_flat_state(nnx.merge_state(self._chosen, self._rest)))
+        if is_bad is not None:
+            changes = nnx.map_state(lambda path, x: _unless(is_bad, x, old.get(path)), changes)
+        # A merge would write to every variable, and Flax refuses that if `jit` closes over it.
+        if self._new_graph.with_no_outer_index() == self._graph:
+            nnx.update(self._nodes, changes)
+            return
+        kept = nnx.from_flat_state({path: old[path] for path in self._kept_paths})
+        with nnx.merge_context(_CONTEXT, inner=False) as context:
+            context.merge(self._new_graph, kept, changes)
+
+
+def _unless(is_bad: Array, new: PyTree, old: PyTree) -> PyTree:
+    """The new variable, with the old one's floats after a bad batch."""
+
+    def choose(new: Array, old: Array) -> Array:
+        dtype = jax.typeof(new).dtype
+        fits = is_float(dtype) and jnp.shape(new) == jnp.shape(old)
+        return jnp.where(is_bad, jnp.asarray(old, dtype), new) if fits else new
+
+    (leaves, tree), (old_leaves, old_tree) = compat.flatten(new), compat.flatten(old)
+    return tree.unflatten(map(choose, leaves, old_leaves)) if tree == old_tree else new

@@ -167,12 +167,10 @@ def test_a_zero_divisor_adds_nothing_even_to_an_infinite_cotangent(path):
     assert_equal(gradient.todense(), np.zeros((5, 2)))
 
 
-@pytest.mark.parametrize(
-    ("ids", "offsets", "rows"), [([1, 9, 3], [0, 2, 3], [1, 3]), ([1, 2, 3], [0, 3, 1], [])]
-)
-def test_bad_traced_input_touches_only_good_rows(ids, offsets, rows, path):
+@pytest.mark.parametrize(("ids", "offsets"), [([1, 9, 3], [0, 2, 3]), ([1, 2, 3], [0, 3, 1])])
+def test_bad_traced_input_touches_no_row(ids, offsets, path):
     gradient = jax.jit(je.sparse_grad(lambda t, bags: bag(t, bags).sum()))(T, je.Bags(ids, offsets))
-    assert touched(gradient) == rows
+    assert touched(gradient) == []
 
 
 USED_WHOLE = {

@@ -132,3 +132,15 @@ def test_outside_jit_a_loss_with_a_loop_may_still_branch_on_values():
 
     for sign in 1.0, -1.0, 1.0:
         assert je.sparse_grad(loss)(jnp.full((2, 1), sign)).todense()[0, 0] == sign
+
+
+@pytest.mark.parametrize("transform", [jax.jit, lambda function: function], ids=["jit", "eager"])
+def test_a_loss_with_a_loop_runs_once(transform):
+    calls = []
+
+    def loss(table):
+        calls.append(len(calls))
+        return scanning(table, np.array([[0]]), 1.0)
+
+    transform(je.sparse_grad(loss))(jnp.ones((2, 1)))
+    assert calls == [0]

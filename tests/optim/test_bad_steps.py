@@ -1,4 +1,4 @@
-"""A bad id makes its bag NaN, and with it the loss. That changes no row that was not named."""
+"""A step whose gradient is NaN changes no row that the batch did not name."""
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,9 @@ MOVING = {
 )
 def test_rows_and_their_state_stay_unless_they_are_named(path, rng, name, grad):
     def loss(table, ids):
-        return jnp.log((je.embedding_bag(table, ids) ** 2).sum())
+        if grad is jax.grad:  # A bad id makes its bag NaN, and with it the loss.
+            return jnp.log((je.embedding_bag(table, ids) ** 2).sum())
+        return jnp.log((je.embedding_bag(table, ids, out_of_range="skip") ** 2).sum() * jnp.nan)
 
     tx, table = (STILL | MOVING)[name], rng.standard_normal((6, 4)).astype(jnp.bfloat16)
     step, before = jax.jit(make_step(loss, tx, grad)), (table, tx.init(table))

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 
 import jax_embag as je
-from tests.support import assert_close
+from tests.support import assert_close, assert_equal, assert_trees_close
 
 
 def is_sparse(leaf):
@@ -52,3 +52,17 @@ def train(loss, tx, params, batches, grad=je.sparse_grad):
     for batch in batches:
         params, state = step(params, state, batch)
     return params, state
+
+
+def assert_as_dense(got, want):
+    assert_trees_close(je.tree.map(lambda x: x.todense() if is_sparse(x) else x, got), want)
+
+
+def assert_given_up(value, gradient):
+    """What a bad batch gives: NaN, and zeros that touch no row."""
+    assert np.isnan(value).all()
+    for leaf in je.tree.leaves(gradient):
+        if is_sparse(leaf):
+            assert (leaf.rows()[0] == leaf.shape[0]).all()
+            leaf = leaf.todense()
+        assert_equal(leaf, np.zeros(leaf.shape))
