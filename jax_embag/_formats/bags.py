@@ -1,6 +1,7 @@
 """Ragged batches of ids."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +14,13 @@ from jax_embag._base.promotion import canonical, is_integer
 from jax_embag._base.types import AnyArray, Array, ArrayInput, HostArray, PyTree
 from jax_embag._formats.raw_ids import RawIds
 from jax_embag._validation import values as known_values
-from jax_embag._validation.arrays import as_integers, as_reals, require_vector
+from jax_embag._validation.arrays import (
+    as_integers,
+    as_reals,
+    check_size,
+    outer_shape,
+    require_vector,
+)
 
 _FIELDS = ("indices", "offsets", "weights")
 
@@ -49,6 +56,10 @@ class Bags:
     def __init__(
         self, indices: ArrayInput | RawIds, offsets: ArrayInput, weights: ArrayInput | None = None
     ) -> None:
+        if shape := outer_shape(offsets):
+            check_limits(num_bags=math.prod(shape[:-1]) * (shape[-1] - 1))
+        check_size(indices)
+        check_size(weights)
         ids, starts = _converted(indices, "indices"), _converted(offsets, "offsets")
         own_weights = _converted(weights, "weights")
         if _would_wrap(starts):

@@ -1,6 +1,5 @@
 """Checks one feature's column of ids and its column of weights against each other."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -40,7 +39,9 @@ class FeatureColumn(NamedTuple):
         ]
 
 
-def read_feature(column: Column, weights: Column | None, raw: bool) -> FeatureColumn:
+def read_feature(
+    column: Column, weights: Column | None, raw: bool, *, may_be_flat: bool = True
+) -> FeatureColumn:
     own_weights: ListColumn | None
     if list_columns.is_sparse_matrix(column):
         if weights is not None:
@@ -50,10 +51,13 @@ def read_feature(column: Column, weights: Column | None, raw: bool) -> FeatureCo
         column = to_keys(column.words) if raw and isinstance(column, RawIds) else column
         ids = list_columns.read(column, _IDS, np.int64)
         own_weights = None if weights is None else list_columns.read(weights, "weights", np.float64)
+    if ids.is_flat and ids.values.size and not may_be_flat:
+        raise ValueError(
+            f"{_locate_in(ids, _IDS)(0)} must be a list with an entry for each id of the bag. For "
+            "a single bag, pass [ids]. For one id in each bag, pass [[id] for id in ids]."
+        )
     if raw:
-        values, dtype = ids.values, np.dtype(np.uint64)
-        if not is_integer(values.dtype):
-            values = keys_of(values, _IDS, _locate_in(ids, _IDS))
+        values, dtype = keys_of(ids.values, _IDS, _locate_in(ids, _IDS)), np.dtype(np.uint64)
     else:
         values, dtype = _rows_of(ids)
     kept_weights = None if own_weights is None else _weights_of(own_weights, ids)
@@ -61,18 +65,22 @@ def read_feature(column: Column, weights: Column | None, raw: bool) -> FeatureCo
 
 
 def _locate_in(column: ListColumn, name: str) -> Locate:
-    return lambda position: "{}[{}][{}]".format(name, *column.place_of(position))
+    return lambda position: name + column.place_of(position)
 
 
 def _rows_of(column: ListColumn) -> tuple[HostArray, DType]:
     """The ids, and int32 if that holds them all."""
     ids, locate = column.values, _locate_in(column, _IDS)
+    demand = f"{_IDS} must hold integers"
     if ids.size == 0:
         ids = np.zeros(0, np.int32)
-    elif ids.dtype == object:
-        ids = objects.as_int64(ids, _IDS, locate)
-    elif not is_integer(ids.dtype):
-        objects.refuse_array(f"{_IDS} must hold integers", ids, locate)
+    elif ids.dtype != object:
+        ids = objects.whole_numbers(ids, demand, locate)
+    elif (numbers := objects.numbers_of(ids.tolist(), np.int64)) is not None:
+        ids = numbers
+    else:
+        whole = [objects.whole_number(x, demand, locate, i) for i, x in enumerate(ids)]
+        ids = objects.as_int64(objects.array_of(whole), _IDS, locate)
     if known_values.first_to_wrap(ids, np.dtype(np.int32)) is None:
         return ids, np.dtype(np.int32)
     known_values.check_fits(ids, _IDS, canonical(np.int64), locate)
@@ -81,12 +89,21 @@ def _rows_of(column: ListColumn) -> tuple[HostArray, DType]:
 
 def _weights_of(weights: ListColumn, ids: ListColumn) -> HostArray:
     """The weights of the ids that are not null."""
+    if len(weights.lengths) != len(ids.lengths):
+        raise ValueError(
+            f"weights has {len(weights.lengths)} lists, but {_IDS} has {len(ids.lengths)}."
+        )
+    if (ids.is_flat or weights.is_flat) and not ids.values.size:
+        # A column of nothing but nulls may have been read as scalars where lists were meant.
+        weights, ids = (ListColumn(x.values[:0], x.lengths[:0]) for x in (weights, ids))
     _check_lengths(weights.lengths, ids.lengths)
     values, locate = weights.values, _locate_in(weights, "weights")
     if values.dtype == object:
-        values = _floats_of(values.tolist(), locate)
+        values = objects.as_float64(values, "weights", locate)
+    elif values.size == 0 and not is_real(values.dtype):
+        values = np.zeros(0)
     elif not is_real(values.dtype):
-        objects.refuse_array(_WEIGHTS_DEMAND, values, locate)
+        objects.refuse_array("weights must hold floats, integers or bools", values, locate)
     elif is_integer(values.dtype):
         known_values.check_fits(values, "weights", locate=locate)
 
@@ -102,20 +119,7 @@ def _weights_of(weights: ListColumn, ids: ListColumn) -> HostArray:
     )
 
 
-_WEIGHTS_DEMAND = "weights must hold floats, integers or bools"
-
-
-def _floats_of(values: Sequence[object], locate: Locate) -> HostArray:
-    floats = objects.numbers_of(values, np.float64)
-    if floats is None:
-        i = next(i for i, x in enumerate(values) if objects.numbers_of([x], np.float64) is None)
-        objects.refuse(_WEIGHTS_DEMAND, locate(i), values[i])
-    return floats
-
-
 def _check_lengths(of_weights: HostArray, of_ids: HostArray) -> None:
-    if len(of_weights) != len(of_ids):
-        raise ValueError(f"weights has {len(of_weights)} lists, but {_IDS} has {len(of_ids)}.")
     if (differing := np.flatnonzero(of_weights != of_ids)).size:
         bag = differing[0]
         raise ValueError(

@@ -61,7 +61,7 @@ jax.export.register_pytree_node_serialization(
 
 
 def checked_names(names: Iterable[str]) -> tuple[str, ...]:
-    ordered = isinstance(names, Iterable) and not isinstance(names, str | set | frozenset)
+    ordered = isinstance(names, Iterable) and not isinstance(names, str | set | frozenset | range)
     listed = tuple(names) if ordered else ()
     if not listed or not all(isinstance(name, str) for name in listed):
         raise TypeError(f"The features' names must be a list of one or more strings: {names!r}.")

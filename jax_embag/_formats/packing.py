@@ -1,18 +1,24 @@
 """Packs columns of lists into `Bags` and `KeyedBags` of one shape, on the host."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from jax_embag._base.limits import MAX_IDS, check_limits
-from jax_embag._base.promotion import common_type
+from jax_embag._base.promotion import canonical, common_type, is_float, is_integer
 from jax_embag._base.types import DType, HostArray
+from jax_embag._formats import list_columns
 from jax_embag._formats.bags import Bags
 from jax_embag._formats.feature_columns import Column, FeatureColumn, read_feature
 from jax_embag._formats.keyed_bags import KeyedBags, checked_names
 from jax_embag._formats.raw_ids import from_keys
+from jax_embag._validation import frames
 from jax_embag._validation.naming import naming_feature
 from jax_embag._validation.scalars import flag, integer
+
+# An Arrow table or record batch, or a pandas or Polars frame.
+Frame: TypeAlias = Any
 
 
 def pack_bags(
@@ -26,18 +32,20 @@ def pack_bags(
 ) -> Bags:
     """Packs lists of ids into `Bags` of NumPy arrays, on the host.
 
-    A null list is an empty bag. A null or masked id is left out, with its weight.
+    A null list is an empty bag. An id that is null, NaN or masked is left out, with its weight.
+    Floats and decimals that are whole numbers count as integers.
 
     Args:
         lists_of_ids: one list or array of ids for each bag, or a column of them: Arrow lists, a
             pandas or Polars Series of lists, an array `[B, L]` that may be masked, a nested PyTorch
-            tensor, or a SciPy sparse matrix, whose values are then the weights.
+            tensor, or a SciPy sparse matrix, whose values other than 0 are then the weights. An
+            Arrow, pandas or Polars column of scalars gives bags of one id.
         weights: one weight for each id, in any of those forms but the last. Arrays keep their
             type, and lists give floats.
         capacity: the length to pad the ids and weights to, with zeros. By default it is the first
             of 16, 24, 32, 48, 64, 96, ... that fits, so that few shapes need compiling.
         num_bags: the number of bags to pad to, with empty ones.
-        raw: takes 64-bit integers or strings, and gives `Bags` of `RawIds`.
+        raw: takes the keys that `raw_ids` does, and gives `Bags` of `RawIds`.
         shards: packs the bags, in their order, as this many equal parts along a new first axis,
             which `jax.device_put` can split. `capacity` is then that of a part, and `num_bags` the
             total, which `shards` must divide.
@@ -52,13 +60,16 @@ def pack_bags(
         >>> bags.indices, bags.offsets
         (array([4, 1, 3, 0, 0], dtype=int32), array([0, 2, 2, 3], dtype=int32))
     """
-    feature = read_feature(lists_of_ids, weights, flag(raw, "raw"))
+    _check_sizes([lists_of_ids], capacity, num_bags, shards)
+    # A plain list of ids could mean one bag as well as many.
+    may_be_flat = frames.is_column(lists_of_ids)
+    feature = read_feature(lists_of_ids, weights, flag(raw, "raw"), may_be_flat=may_be_flat)
     return _packed([feature], capacity, num_bags, raw, shards)
 
 
 def pack_features(
-    columns: Mapping[str, Column],
-    weights: Mapping[str, Column | None] | None = None,
+    columns: Mapping[str, Column] | Frame,
+    weights: Mapping[str, Column | None] | Frame | None = None,
     *,
     capacity: int | None = None,
     num_bags: int | None = None,
@@ -68,9 +79,11 @@ def pack_features(
     """Packs several features into `KeyedBags` of NumPy arrays, on the host.
 
     Args:
-        columns: for each feature, what `pack_bags` takes: a list of ids for each sample. The
-            features keep this order.
-        weights: the same for the features that have weights. The others then get ones.
+        columns: a dict of columns that `pack_bags` takes, an Arrow table or record batch, or a
+            pandas or Polars frame. The features keep this order. A column of scalars gives bags of
+            one id, and a null in it an empty bag.
+        weights: the same for the features that have weights. The others then get ones. Weights of
+            several types get a type that holds them all.
         capacity: the length to pad all the features' ids to, together, as in `pack_bags`.
         num_bags: the number of samples to pad each feature to, with empty bags.
         raw: as in `pack_bags`.
@@ -82,13 +95,10 @@ def pack_features(
         >>> keyed.bags.indices, keyed.bags.offsets
         (array([7, 9, 2, 0], dtype=int32), array([0, 2, 2, 2, 3], dtype=int32))
     """
-    weights, raw = {} if weights is None else weights, flag(raw, "raw")
-    for argument, value in {"columns": columns, "weights": weights}.items():
-        if not isinstance(value, Mapping):
-            raise TypeError(
-                f"{argument} must be a dict by feature, but got {type(value).__name__}."
-            )
+    columns, raw = _by_feature(columns, "columns"), flag(raw, "raw")
+    weights = {} if weights is None else _by_feature(weights, "weights")
     names = checked_names(list(columns))
+    _check_sizes(list(columns.values()), capacity, num_bags, shards)
     if unknown := [name for name in weights if name not in columns]:
         raise ValueError(f"weights has the features {unknown}, but columns has only {list(names)}.")
 
@@ -105,6 +115,30 @@ def pack_features(
     return KeyedBags(names, _packed(features, capacity, num_bags, raw, shards))
 
 
+def _by_feature(columns: object, name: str) -> Mapping[str, Column]:
+    if isinstance(columns, Mapping):
+        return columns
+    if (named := frames.named_columns(columns)) is None:
+        raise TypeError(
+            f"{name} must be a dict by feature, or a frame of Arrow, pandas or Polars, but got "
+            f"{type(columns).__name__}."
+        )
+    checked_names([feature for feature, _ in named])  # A frame may have a name twice.
+    return dict(named)
+
+
+def _check_sizes(
+    columns: Sequence[Column], capacity: int | None, num_bags: int | None, shards: int | None
+) -> None:
+    """Refuses what is past the limits whatever the columns hold, before they are read."""
+    parts = 1 if shards is None else integer(shards, "shards", least=1)
+    samples = 0 if num_bags is None else integer(num_bags, "num_bags")
+    check_limits(num_bags=max(samples, parts) * len(columns))
+    room = _next_capacity(0) if capacity is None else integer(capacity, "capacity")
+    check_limits(num_ids=room * parts, context=" with its padding")
+    list_columns.check_sizes(columns)
+
+
 def _packed(
     features: Sequence[FeatureColumn],
     capacity: int | None,
@@ -112,10 +146,7 @@ def _packed(
     raw: bool,
     shards: int | None,
 ) -> Bags:
-    given, count = (
-        len(features[0].lengths),
-        1 if shards is None else integer(shards, "shards", least=1),
-    )
+    given, count = len(features[0].lengths), 1 if shards is None else int(shards)
     num_bags = _room(num_bags, "num_bags", f"There are {given} bags", given, given)
     if num_bags % count:
         raise ValueError(
@@ -182,7 +213,13 @@ def _weight_type(features: Sequence[FeatureColumn]) -> DType | None:
         return None
     # A feature without ids in this batch has weights of the default type, which must not count.
     typed = [x for x in given if x.size] or given
-    return common_type(x.dtype for x in typed)
+    dtypes: set[DType] = {x.dtype for x in typed} - {np.dtype(bool)} or {np.dtype(bool)}
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    # JAX's promotion would round an integer to a 16-bit float, or wrap uint32 into int32.
+    if not any(map(is_float, dtypes)) and canonical(wide := np.result_type(*dtypes)) == wide:
+        return wide
+    return common_type(canonical(np.promote_types(x, "f4")) if is_integer(x) else x for x in dtypes)
 
 
 def _weights_or_ones(feature: FeatureColumn, dtype: DType) -> HostArray:

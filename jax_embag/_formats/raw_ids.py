@@ -1,18 +1,19 @@
 """64-bit keys, held as pairs of 32-bit words so that `jit` keeps them whole while x64 is off."""
 
+import contextlib
 import dataclasses
+import decimal
+import uuid
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
 import xxhash
 
-from jax_embag._base.limits import check_limits
-from jax_embag._base.promotion import is_integer
 from jax_embag._base.types import AnyArray, HostArray, Shape
 from jax_embag._validation import objects
 from jax_embag._validation import values as known_values
-from jax_embag._validation.arrays import as_array
+from jax_embag._validation.arrays import as_exact_array, check_size
 from jax_embag._validation.objects import Locate
 
 
@@ -69,15 +70,18 @@ jax.export.register_pytree_node_serialization(
 def raw_ids(values: object) -> RawIds:
     """Turns integers or strings into 64-bit keys, on the host, for `hash_ids` and `Vocabulary`.
 
-    An integer's key is its value modulo 2⁶⁴. A string's is the XXH3-64 of its UTF-8 bytes, so `7`
-    and `"7"` differ. These rules never change.
+    An integer's key is its 64 bits, signed or not. A string's is the XXH3-64 of its UTF-8 bytes,
+    and bytes and UUIDs are hashed likewise. A float or a decimal that is a whole number counts as
+    that integer. These rules never change.
 
     Args:
         values: of any shape: a list, a NumPy or PyTorch array, or a column of Arrow, pandas or
             Polars. For a list of ids in each bag, use `pack_bags` with `raw=True`.
 
     Raises:
-        TypeError: for floats and nulls.
+        TypeError: for nulls, fractions, bools and other types.
+        ValueError: for an integer past 64 bits, a float too large to be exact, or an integer
+            beside its own spelling, such as `7` and `"7"`.
 
     Examples:
         >>> import jax_embag as je
@@ -86,44 +90,69 @@ def raw_ids(values: object) -> RawIds:
     """
     if isinstance(values, RawIds):
         return values
-    if isinstance(values, list | tuple | int | str | bytes):
-        # NumPy would otherwise make strings, or floats, of a list with mixed values.
-        array: HostArray | None = np.array(values, object)
-    else:
-        array = known_values.on_host(as_array(values, "values"))
+    if isinstance(values, int | str | bytes | uuid.UUID | decimal.Decimal):
+        values = np.array(values, object)
+    check_size(values)
+    array = known_values.on_host(as_exact_array(values, "values", keep_objects=True))
     if array is None:
         raise TypeError(
             "values is traced, and jit may already have cut it to 32 bits. Call raw_ids outside "
             "jit, and pass its result in."
         )
-    check_limits(num_ids=array.size)
-    return from_keys(keys_of(array, "values", objects.locate_in("values", array.shape)))
+    keys = keys_of(array, "values", objects.locate_in("values", array.shape))
+    return from_keys(keys.astype(np.uint64, order="C"))
 
 
 def keys_of(values: HostArray, name: str, locate: Locate) -> HostArray:
-    """The values' keys, as a new array of uint64."""
-    if is_integer(values.dtype) or values.size == 0:
-        return values.astype(np.uint64, order="C")
+    """Integers whose 64 bits are the values' keys. They may share the values' memory."""
     demand = f"{name} must hold integers or strings"
-    if values.dtype.kind not in "OSTU":
-        objects.refuse_array(demand, values, locate)
-    listed = values.ravel().tolist()
-    kinds = set(map(type, listed))
-    if kinds == {int} and (numbers := objects.numbers_of(listed, np.int64)) is not None:
-        return numbers.astype(np.uint64).reshape(values.shape)
+    if values.size == 0:
+        return np.zeros(values.shape, np.uint64)
+    if values.dtype.kind not in "OSTU" and values.dtype.type is not np.void:
+        return objects.whole_numbers(values, demand, locate)
+    return _keys_of_objects(values.ravel().tolist(), demand, locate).reshape(values.shape)
 
-    def key_of(position: int, value: object) -> int:
-        if isinstance(value, str | bytes):
-            return xxhash.xxh3_64_intdigest(value.encode() if isinstance(value, str) else value)
-        if (number := objects.integer_of(value)) is None:
-            objects.refuse(demand, locate(position), value)
-        return number % 2**64
 
-    if kinds == {str}:
-        keys = map(xxhash.xxh3_64_intdigest, map(str.encode, listed))
-    else:
-        keys = map(key_of, range(len(listed)), listed)
-    return np.fromiter(keys, np.uint64, len(listed)).reshape(values.shape)
+def _keys_of_objects(values: list[Any], demand: str, locate: Locate) -> HostArray:
+    kinds = set(map(type, values))
+    if kinds == {int} and (numbers := objects.numbers_of(values, np.int64)) is not None:
+        return numbers
+    if kinds in ({str}, {bytes}):
+        with contextlib.suppress(UnicodeEncodeError):  # The slower pass says where.
+            encoded = map(str.encode, values) if kinds == {str} else values
+            return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(values))
+    plain = [_integer_or_bytes(value, demand, locate, i) for i, value in enumerate(values)]
+    _check_spellings(plain, locate)
+    keys = (x % 2**64 if isinstance(x, int) else xxhash.xxh3_64_intdigest(x) for x in plain)
+    return np.fromiter(keys, np.uint64, len(plain))
+
+
+def _integer_or_bytes(value: object, demand: str, locate: Locate, position: int) -> int | bytes:
+    if isinstance(value, str):
+        try:
+            return value.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"{locate(position)} is {value!r}, which has no UTF-8 form. Pass its bytes."
+            ) from error
+    value = value.item() if isinstance(value, np.void) else value
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    if isinstance(value, uuid.UUID):
+        return value.bytes
+    return objects.whole_number(value, demand, locate, position)
+
+
+def _check_spellings(values: list[int | bytes], locate: Locate) -> None:
+    """Refuses 7 beside "7": one id would have two keys."""
+    strings = {x for x in values if isinstance(x, bytes)}
+    for position, value in enumerate(values if strings else ()):
+        if isinstance(value, int) and (spelling := b"%d" % value) in strings:
+            raise ValueError(
+                f"{locate(position)} is {value} and {locate(values.index(spelling))} is '{value}', "
+                "which would be two keys. A CSV reader that guesses types leaves such a mix. Read "
+                "the column again with one type, such as dtype=str."
+            )
 
 
 def from_keys(keys: HostArray) -> RawIds:

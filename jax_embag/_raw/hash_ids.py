@@ -1,5 +1,6 @@
 """`hash_ids`: the hashing trick, for keys and for crosses of keys."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax_embag._base import hashing
 from jax_embag._base.hashing import Words
 from jax_embag._base.jit import always_jit
+from jax_embag._base.limits import check_limits
 from jax_embag._base.types import Array
 from jax_embag._formats import segments
 from jax_embag._formats.bags import Bags
@@ -57,12 +59,13 @@ def hash_ids(
         raise TypeError("A tuple must hold one or more RawIds, and no bags, to be crossed.")
     parts = [batches.check(x, f"raw[{i}]") for i, x in enumerate(raw)]
     try:
-        jnp.broadcast_shapes(*(x.shape for x in raw))
+        shape = jnp.broadcast_shapes(*(x.shape for x in raw))
     except ValueError as error:
         shapes = [x.shape for x in raw]
         raise ValueError(
             f"The raw ids have the shapes {shapes}, which do not broadcast."
         ) from error
+    check_limits(num_ids=math.prod(shape), context=", one for each combination")
     return _hash(parts, heights, seed)
 
 

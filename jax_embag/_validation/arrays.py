@@ -4,7 +4,11 @@ NumPy arrays stay on the host and keep their width, so that `values.py` sees the
 wrap them to 32 bits.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import array as typed_arrays
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,8 +17,8 @@ import numpy as np
 
 from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import FLOAT_TYPES, is_integer, is_real
-from jax_embag._base.types import AnyArray, HostArray, Shaped
-from jax_embag._validation import objects
+from jax_embag._base.types import AnyArray, HostArray, Shape, Shaped
+from jax_embag._validation import frames, objects
 
 
 def describe(x: Shaped) -> str:
@@ -29,8 +33,8 @@ def as_array(value: object, name: str) -> AnyArray:
     if isinstance(value, np.ma.MaskedArray):
         if np.ma.is_masked(value):
             raise ValueError(
-                f"{name} has masked elements, whose values would be read. Fill them in; for ids "
-                "[B, L], pack_bags leaves them out."
+                f"{name} has masked elements, whose values would be read. Leave them out; "
+                "pack_bags and pack_features leave out a masked id themselves."
             )
         return np.asarray(value)
     if isinstance(value, jax.Ref):
@@ -39,9 +43,8 @@ def as_array(value: object, name: str) -> AnyArray:
         return value
     if hasattr(value, "__jax_array__"):
         return jnp.asarray(value)
-    if hasattr(value, "to_pylist") and getattr(value, "null_count", False):
-        # Arrow's own conversion gives a null in a chunked dictionary another entry's value.
-        return np.array(value.to_pylist(), object)
+    if frames.is_column(value):
+        return frames.to_array(value)
     if hasattr(value, "detach"):
         return _from_torch(value)
     try:
@@ -49,16 +52,20 @@ def as_array(value: object, name: str) -> AnyArray:
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value)
     except ValueError as error:
-        raise ValueError(
-            f"{name} is not rectangular: its lists differ in length. For bags of different "
-            "lengths, use jax_embag.pack_bags."
-        ) from error
+        raise _not_rectangular(name) from error
     if array.dtype == object and array.ndim == 0 and type(value) is not int:
         hint = " Pass its weight." if hasattr(value, "weight") else ""
         if hasattr(value, "offsets"):
             hint = " Only embedding_bag takes Bags, as indices; if swapped, the table comes first."
         raise TypeError(f"{name} must be an array or a list, but got {type(value).__name__}.{hint}")
     return array
+
+
+def _not_rectangular(name: str) -> ValueError:
+    return ValueError(
+        f"{name} is not rectangular: its lists differ in length. For bags of different lengths, "
+        "use pack_bags."
+    )
 
 
 def _from_torch(tensor: Any) -> HostArray:
@@ -69,10 +76,68 @@ def _from_torch(tensor: Any) -> HostArray:
     return np.asarray(tensor).copy()
 
 
+def outer_shape(value: Any) -> Shape:
+    """As much of a shape as can be told without reading or storing the values."""
+    if isinstance(value, range):  # Its len() may overflow.
+        return (max(0, -((value.start - value.stop) // value.step)),)
+    if isinstance(shape := getattr(value, "shape", None), tuple):
+        return shape
+    return (len(value),) if _is_sequence(value) or frames.is_column(value) else ()
+
+
+def check_size(value: object) -> None:
+    """Refuses too many ids, or weights, before they are converted."""
+    check_limits(num_ids=math.prod(outer_shape(value)))
+
+
+def _is_sequence(value: object) -> bool:
+    is_typed = isinstance(value, str | bytes | bytearray | memoryview | typed_arrays.array)
+    return isinstance(value, Sequence) and not is_typed
+
+
+def as_exact_array(value: Any, name: str, *, keep_objects: bool = False) -> AnyArray:
+    """`as_array` for ids and weights, which takes care that no value changes and no null is lost.
+
+    Values of several types, and those beside a null, come as objects. With `keep_objects`, so do
+    those of a list, for which NumPy would choose one type.
+    """
+    if isinstance(value, jax.Array | np.ndarray):
+        return as_array(value, name)
+    if _is_sequence(value):
+        return _from_lists(value, name, keep_objects)
+    if columns := frames.named_columns(value):
+        return np.stack(objects.of_one_type([frames.to_array(x) for _, x in columns]), 1)
+    return as_array(value, name)
+
+
+def _from_lists(lists: Sequence[Any], name: str, keep_objects: bool) -> AnyArray:
+    """Opens one level of lists at a time, down to scalars or to arrays."""
+    check_size(lists)
+    items, shape = list(lists), [len(lists)]
+    while (kinds := set(map(type, items))) and kinds <= {list, tuple}:
+        if len(set(map(len, items))) > 1 or len(shape) > 32:  # A list may even hold itself.
+            raise _not_rectangular(name)
+        shape.append(len(items[0]))
+        check_limits(num_ids=math.prod(shape))
+        items = functools.reduce(operator.iconcat, items, [])
+    if not objects.any_is_list(items):
+        return objects.array_of(items).reshape(shape) if keep_objects else as_array(lists, name)
+    if not all(map(objects.is_list, items)):
+        raise _not_rectangular(name)
+    check_limits(num_ids=sum(math.prod(outer_shape(x)) for x in items))
+    parts = [as_exact_array(x, name, keep_objects=keep_objects) for x in items]
+    if len({x.shape for x in parts}) > 1:
+        raise _not_rectangular(name)
+    if any(map(is_traced, parts)):
+        return jnp.asarray(parts).reshape(*shape, *parts[0].shape)
+    return np.array(objects.of_one_type([*map(np.asarray, parts)])).reshape(*shape, *parts[0].shape)
+
+
 def as_integers(value: object, name: str) -> AnyArray:
-    if isinstance(value, range):
-        check_limits(num_ids=len(value))
-    array = as_array(value, name)
+    if isinstance(value, jax.Array | np.ndarray) and is_integer(value.dtype):
+        return as_array(value, name)
+    check_size(value)
+    array = as_exact_array(value, name)
     if is_integer(array.dtype):
         return array
     if isinstance(array, np.ndarray):
@@ -80,10 +145,10 @@ def as_integers(value: object, name: str) -> AnyArray:
             return array.astype(np.int32)
         locate = objects.locate_in(name, array.shape)
         # NumPy reads a list as floats if it holds both a negative number and one past int64.
-        if array.dtype == object or isinstance(value, list | tuple):
-            return objects.as_int64(
-                array if array.dtype == object else np.asarray(value, object), name, locate
-            )
+        if _is_sequence(value):
+            array = np.asarray(as_exact_array(value, name, keep_objects=True))
+        if array.dtype == object:
+            return objects.as_int64(array, name, locate)
         if array.dtype.kind in "STU" or (array != array).any():
             objects.refuse_array(f"{name} must hold integers", array, locate)
     raise TypeError(
@@ -92,10 +157,9 @@ def as_integers(value: object, name: str) -> AnyArray:
 
 
 def as_reals(value: object, name: str) -> AnyArray:
-    array = as_array(value, name)
+    array = as_exact_array(value, name)
     if array.dtype == object:
-        numbers = objects.numbers_of(array.ravel().tolist(), np.float64)
-        array = array if numbers is None else numbers.reshape(array.shape)
+        return objects.as_float64(np.asarray(array), name, objects.locate_in(name, array.shape))
     if not is_real(array.dtype):
         raise TypeError(f"{name} must hold floats, integers or bools, but got {describe(array)}.")
     return array

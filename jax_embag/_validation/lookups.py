@@ -8,7 +8,7 @@ import jax
 from jax_embag._base.limits import check_limits
 from jax_embag._base.types import AnyArray, ArrayInput, HostArray
 from jax_embag._validation import values as known_values
-from jax_embag._validation.arrays import as_reals, describe
+from jax_embag._validation.arrays import as_reals, check_size, describe
 from jax_embag._validation.naming import naming
 from jax_embag._validation.options import Options
 
@@ -67,6 +67,7 @@ def as_weights(value: ArrayInput, name: str, ids: AnyArray, options: Options) ->
             f'{name} was given, but mode="max" takes no per_sample_weights. Leave them out, or '
             'use "sum", "mean" or "sqrtn".'
         )
+    check_size(value)
     weights = as_reals(value, name)
     if weights.shape != ids.shape:
         raise ValueError(

@@ -1,13 +1,18 @@
 """Reads ids that are held as Python objects: in lists, or in arrays of objects as pandas makes."""
 
+import decimal
+import functools
 import operator
 import struct
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jax_embag._base.promotion import is_float, is_integer
 from jax_embag._base.types import HostArray
 
 # Takes an element's position in the flattened values, and names it for a message.
@@ -18,11 +23,49 @@ def locate_in(name: str, shape: tuple[int, ...]) -> Locate:
     return lambda i: f"{name}[{', '.join(map(str, np.unravel_index(i, shape)))}]" if shape else name
 
 
-def is_null(value: object) -> bool:
+def is_null(value: Any) -> bool:
     """Whether it is one of the markers that Python, NumPy and pandas have for a missing value."""
-    if isinstance(value, float | np.floating):
-        return bool(np.isnan(value))
-    return value is None or value is np.ma.masked or type(value).__name__ == "NAType"
+    if isinstance(value, float | np.generic):
+        return bool(value != value)
+    if value is None or value is np.ma.masked:
+        return True
+    if isinstance(value, decimal.Decimal):
+        return value.is_nan()
+    return type(value).__name__ in ("NAType", "NaTType")
+
+
+def is_list(value: object) -> bool:
+    """Whether it holds several ids, as a list, an array or a column does, and a string does not."""
+    is_single = isinstance(value, str | bytes | bytearray | np.generic | Mapping)
+    return hasattr(value, "__len__") and not is_single and getattr(value, "ndim", 1) != 0
+
+
+def any_is_list(values: Sequence[object] | HostArray) -> bool:
+    if len(values) and is_list(values[0]):
+        return True
+    is_plain = set(map(type, values)) <= {bytes, float, int, str, type(None)}
+    return not is_plain and any(map(is_list, values))
+
+
+def array_of(values: Sequence[object]) -> HostArray:
+    return np.fromiter(values, object, len(values))
+
+
+def as_objects(values: HostArray) -> HostArray:
+    """Narrow floats and times stay NumPy's scalars, since Python's would hide what they were."""
+    if values.dtype.kind in "biuOSTU" or values.dtype == np.float64:
+        return values.astype(object)
+    return np.fromiter(values.flat, object, values.size).reshape(values.shape)
+
+
+def of_one_type(parts: Sequence[HostArray]) -> Sequence[HostArray]:
+    """Arrays that NumPy can join without changing a value.
+
+    It would join signed and unsigned integers as floats, and integers and strings as strings.
+    """
+    dtypes = set(map(operator.attrgetter("dtype"), parts))
+    kinds = {x.kind if x.kind in "iuSU" else x for x in dtypes}
+    return parts if len(kinds) == 1 else [*map(as_objects, parts)]
 
 
 def numbers_of(values: Sequence[Any], dtype: type[np.generic]) -> HostArray | None:
@@ -50,7 +93,8 @@ def as_int64(objects: HostArray, name: str, locate: Locate) -> HostArray:
     values = objects.ravel().tolist()
     if (numbers := numbers_of(values, np.int64)) is not None:
         return numbers.reshape(objects.shape)
-    for i, value in enumerate(values):
+    # A null explains why the values beside it are floats, so it is named first.
+    for i, value in sorted(enumerate(values), key=lambda pair: not is_null(pair[1])):
         if (number := integer_of(value)) is None:
             refuse(f"{name} must hold integers", locate(i), value)
         if not -(2**63) <= number < 2**63:
@@ -58,6 +102,58 @@ def as_int64(objects: HostArray, name: str, locate: Locate) -> HostArray:
     raise ValueError(
         f"{name} holds an integer that does not fit in int64: {locate(i)} is {number}.{RAW_HINT}"
     )
+
+
+def as_float64(objects: HostArray, name: str, locate: Locate) -> HostArray:
+    values = objects.ravel().tolist()
+    if (numbers := numbers_of(values, np.float64)) is None:
+        i = next(i for i, x in enumerate(values) if numbers_of([x], np.float64) is None)
+        refuse(f"{name} must hold floats, integers or bools", locate(i), values[i])
+    return numbers.reshape(objects.shape)
+
+
+def whole_number(value: Any, demand: str, locate: Locate, position: int) -> int:
+    """An integer of up to 64 bits, signed or not, which a float or a decimal may hold."""
+    if (number := integer_of(value)) is None:
+        limit = _exact_below(value.__class__)
+        if is_null(value) or not (limit or isinstance(value, decimal.Decimal)):
+            refuse(demand, locate(position), value)
+        if limit and not abs(value) < limit:
+            raise ValueError(
+                f"{locate(position)} is {value}, but from {limit} on, a float of its type stands "
+                "for several integers. Read the column again as integers: a cast cannot bring the "
+                "digits back. A null turns pandas' integers into floats, unless it reads them with "
+                "dtype_backend='pyarrow'."
+            )
+        number = int(value) if limit else value  # A decimal could have a billion digits.
+    if not -(2**63) <= number < 2**64:
+        raise ValueError(
+            f"{locate(position)} is {value}, which does not fit in 64 bits. Pass the whole column "
+            "as strings, with raw_ids or raw=True."
+        )
+    if value != int(number):
+        refuse(demand, locate(position), value)
+    return int(number)
+
+
+def whole_numbers(values: HostArray, demand: str, locate: Locate) -> HostArray:
+    """`whole_number` for an array that does not hold objects."""
+    if is_integer(values.dtype) and values.dtype.kind != "m":  # NumPy counts durations as integers.
+        return values
+    if not (limit := _exact_below(values.dtype.type)):
+        refuse_array(demand, values, locate)
+    if not (exact := (np.abs(values) < limit) & (values == np.trunc(values))).all():
+        position = int(np.argmin(exact))
+        whole_number(values.flat[position], demand, locate, position)  # It raises, and says why.
+    return values.astype(np.int64)
+
+
+@functools.cache
+def _exact_below(kind: type) -> int:
+    """The first integer that this type of float cannot tell from the next; 0 for other types."""
+    if not (issubclass(kind, np.generic) and is_float(np.dtype(kind))):
+        return 2**53 if issubclass(kind, float) else 0
+    return 1 << min(int(jnp.finfo(kind).nmant) + 1, 63)
 
 
 RAW_HINT = " Keys that are not rows need raw_ids, or raw=True, and then hash_ids or a Vocabulary."
@@ -69,16 +165,22 @@ def refuse(demand: str, where: str, value: object) -> NoReturn:
         raise TypeError(f"{where} is traced, but this runs on the host. Call it outside jit.")
     if is_null(value):
         raise TypeError(
-            f"{demand}, but {where} is null. Drop the nulls, or fill them in. Nulls also turn a "
-            "column of integers into floats, unless pandas reads it with dtype_backend='pyarrow'."
+            f"{demand}, but {where} is null. Drop the entries that have nulls. pack_bags and "
+            "pack_features drop a null id themselves."
         )
-    hint = RAW_HINT if isinstance(value, str | bytes) and demand.endswith("integers") else ""
-    if isinstance(value, list | tuple | np.ndarray):
-        hint = " For a list of ids in each bag, use pack_bags."
-    raise TypeError(f"{demand}, but {where} is {value!r}.{hint}")
+    hint = ""
+    if isinstance(value, str | bytes | uuid.UUID) and demand.endswith("integers"):
+        hint = RAW_HINT
+    elif isinstance(value, Mapping | tuple):
+        hint = " If the column holds structs or maps, pass the field that is meant."
+    elif is_list(value):
+        hint = " For a list of ids in each bag, use pack_bags, which takes no deeper lists."
+    if isinstance(value, np.generic) and value.dtype.kind not in "mM":  # A time may give an int.
+        value = value.item()
+    raise TypeError(f"{demand}, but {where} is {value!r:.200}.{hint}")
 
 
 def refuse_array(demand: str, values: HostArray, locate: Locate) -> NoReturn:
     """For an array of the wrong type. A NaN explains why a column holds floats, so it is named."""
     position = int(np.argmax(values != values))
-    refuse(demand, locate(position), values.item(position))
+    refuse(demand, locate(position), values.flat[position])

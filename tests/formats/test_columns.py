@@ -8,23 +8,19 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import scipy.sparse
 
 import jax_embag as je
+from tests.formats.support import assert_same
 from tests.support import T, assert_equal
 
 IDS, WEIGHTS = [[4, 1], [], [3], [0, 2, 2]], [[0.5, 2.0], [], [1.0], [3.0, 4.0, 5.0]]
 # The same bags, with nulls.
 NULLABLE = [[4, None, 1], None, [3, None], [0, 2, 2]]
 NULLABLE_WEIGHTS = [[0.5, 9.0, 2.0], None, [1.0, None], [3.0, 4.0, 5.0]]
-
-
-def assert_same(got, want):
-    assert jax.tree.structure(got) == jax.tree.structure(want)
-    for x, y in zip(*map(jax.tree.leaves, (got, want)), strict=True):
-        np.testing.assert_array_equal(x, y, strict=True)
 
 
 def through_parquet(lists):
@@ -56,6 +52,9 @@ HOLDERS = {
     "parquet": lambda x: pq.read_table(through_parquet(x))["x"],
     "pandas": lambda x: pd.Series(x, index=[7, 5, 3, 1]),
     "pandas with NaN": lambda x: pd.Series(x).where([bool(bag) for bag in x]),
+    "pandas on numpy": lambda x: pd.read_parquet(through_parquet(x))["x"],
+    "runs": lambda x: pc.run_end_encode(pa.array(x)),
+    "dictionary": lambda x: pa.DictionaryArray.from_arrays(range(len(x)), pa.array(x)),
     "pandas on arrow": lambda x: pd.read_parquet(through_parquet(x), dtype_backend="pyarrow")["x"],
     "polars": lambda x: pl.concat([pl.Series(x), pl.Series(x)], rechunk=False)[len(x) :],
     "polars with hidden values": lambda x: pl.from_arrow(with_hidden_values(x)),
@@ -125,6 +124,15 @@ def test_a_sparse_matrix_gives_its_product(form):
     assert_equal(je.embedding_bag(T, bags, mode="sum"), matrix @ T)
 
 
+def test_a_sparse_matrix_has_no_ids_where_it_stores_zeros():
+    zeroed = scipy.sparse.csr_array(np.float32([[1, 5, 3]]))
+    zeroed.data[1] = 0
+    cancelled = scipy.sparse.coo_array((np.float32([1, 5, -5, 3]), ([0] * 4, [0, 1, 1, 2])))
+    for matrix in zeroed, cancelled:
+        assert_same(je.pack_bags(matrix), je.pack_bags([[0, 2]], [[1, 3]]))
+    assert zeroed.nnz == 3
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_nested_tensors():
     torch = pytest.importorskip("torch")
@@ -160,15 +168,20 @@ def test_the_result_does_not_share_the_columns_memory():
     [
         (IDS, {"num_bags": 3}, "There are 4 bags, but num_bags is 3"),
         (IDS, {"num_bags": 2**31}, "at most 2147483646"),
-        (pa.array([1, 2]), {}, "must be a column of lists, but holds int64"),
-        (pl.Series([1, 2]), {}, "must be a column of lists, but holds Int64"),
+        (np.array([1, 2]), {}, r"lists_of_ids\[0\] must be a list.*pass \[ids\]"),
         (["ab", "c"], {"raw": True}, r"lists_of_ids\[0\] must be a list"),
         ([[1], ["2"]], {}, r"lists_of_ids\[1\]\[0\] is '2'.*raw=True"),
         ([[True]], {}, r"lists_of_ids\[0\]\[0\] is True"),
         ([[[1]]], {}, r"lists_of_ids\[0\]\[0\] is \[1\]"),
         (pa.array([None, [None, 2**40]]), {}, r"lists_of_ids\[1\]\[1\] is 1099511627776.*raw=True"),
-        (pa.array([[1.0]]), {"raw": True}, r"lists_of_ids\[0\]\[0\] is 1.0"),
-        (pd.read_parquet(through_parquet(NULLABLE))["x"], {}, "dtype_backend='pyarrow'"),
+        (pa.array([[1.5]]), {"raw": True}, r"lists_of_ids\[0\]\[0\] is 1.5"),
+        (pa.array([None, 1.5]), {}, r"lists_of_ids\[1\] is 1.5"),
+        (pa.array([[2**53 + 1, None]]).to_pandas(), {"raw": True}, "dtype_backend='pyarrow'"),
+        ([np.ones(1), np.float32([2**24])], {}, r"lists_of_ids\[1\]\[0\] .* several integers"),
+        ([np.array([7]), np.array(["7"])], {"raw": True}, r"lists_of_ids\[1\]\[0\] is '7'"),
+        (pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8())), {}, "structs or maps"),
+        (pl.Series([[{"a": 1, "b": 2}]]), {}, "structs or maps"),
+        ([[1, 2]], {"weights": pa.array([[1.0, None]]).to_pandas()}, r"weights\[0\]\[1\] is null"),
         ([[1, 2]], {"weights": pa.array([[1.0, None]])}, r"weights\[0\]\[1\] is null, but its id"),
         (scipy.sparse.eye_array(2), {"weights": [[1], [1]]}, "beside a sparse matrix"),
     ],
@@ -189,6 +202,34 @@ def test_lookups_take_ids_from_pandas():
             je.embedding(T, ids)
     with pytest.raises(ValueError, match="masked elements"):
         je.embedding_bag(T, np.ma.masked_equal([[1, 0]], 0))
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.chunked_array([pa.array([1, None]).dictionary_encode()]),
+        pa.chunked_array([pa.DictionaryArray.from_arrays([0, 1], [1, None])]),
+        pc.run_end_encode(pa.array([1.0, None])),
+        pd.Series([1, None], dtype="Float32"),
+        pd.Series([1, None], dtype="category"),
+        pl.Series([1.0, None]),
+    ],
+)
+def test_a_lookup_takes_no_null_for_an_id_or_a_weight(column):
+    for call in (
+        lambda: je.Bags([0, 1], [0, 2], column),
+        lambda: je.embedding_bag(T, [0, 1], per_sample_weights=column),
+        lambda: je.embedding_bag(T, [[0, 1]], per_sample_weights=[column]),
+        lambda: je.Bags(column, [0, 2]),
+        lambda: je.embedding_bag(T, [column]),
+    ):
+        with pytest.raises(TypeError, match=r"1\] is null"):
+            call()
+
+
+def test_a_lookup_sees_the_masks_inside_a_list():
+    with pytest.raises(ValueError, match="masked elements"):
+        je.embedding_bag(T, [np.ma.masked_equal([1, 0], 0)])
 
 
 def test_a_bags_refuses_integers_that_jit_would_wrap():

@@ -1,6 +1,7 @@
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -24,6 +25,29 @@ def test_features_keep_their_order_and_those_without_weights_get_ones():
 def test_a_feature_without_ids_does_not_change_the_weights_type():
     weights = {"a": [np.ones(1, "float16")], "b": [[]]}
     assert je.pack_features({"a": [[1]], "b": [[]]}, weights).bags.weights.dtype == "float16"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "weight", "dtype"),
+    [
+        (jnp.bfloat16, "int32", 257, "float32"),
+        ("float16", "uint16", 65535, "float32"),
+        ("int32", "uint32", 3e9, "float32"),
+        ("int8", "uint8", 255, "int16"),
+        ("bool", jnp.bfloat16, 0.5, jnp.bfloat16),
+        (jnp.bfloat16, "float16", 257, "float32"),
+    ],
+)
+def test_weights_of_two_types_keep_their_values(first, second, weight, dtype):
+    weights = {"a": [np.ones(1, first)], "b": [np.full(1, weight, second)]}
+    packed = je.pack_features({"a": [[0]], "b": [[0]]}, weights, capacity=2).bags.weights
+    assert (packed.tolist(), packed.dtype) == ([1, weight], dtype)
+
+
+def test_signed_and_unsigned_features_keep_all_their_bits():
+    columns = {"a": np.int64([-(2**60) - 1]), "b": np.uint64([2**63 + 1])}
+    keys = je.pack_features(columns, raw=True, capacity=2).bags.indices
+    assert_equal(keys.words, je.raw_ids([-(2**60) - 1, 2**63 + 1]).words)
 
 
 def test_batches_of_about_one_size_share_a_program():

@@ -1,4 +1,10 @@
+import collections
+import tracemalloc
+import uuid
+from decimal import Decimal
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -10,8 +16,8 @@ from tests.raw.support import MASK, keys_of, mix
 from tests.support import T
 
 
-def test_an_integers_key_is_its_value_modulo_2_to_the_64():
-    values = [0, -1, 2**63, 2**64 - 1, 2**64 + 5, -(2**70) + 3, np.int8(-2)]
+def test_an_integers_key_is_its_64_bits():
+    values = [0, -1, 2**63, 2**64 - 1, -(2**63), np.int8(-2)]
     assert keys_of(je.raw_ids(values)).tolist() == [int(x) & MASK for x in values]
     assert keys_of(je.raw_ids(np.array([-1], np.int16))).tolist() == [MASK]
 
@@ -24,7 +30,7 @@ def test_a_strings_key_is_frozen():
 
 
 def test_mixed_values_each_keep_their_own_key():
-    keys = keys_of(je.raw_ids([7, "7", "7\0"])).tolist()
+    keys = keys_of(je.raw_ids([7, "07", "07\0"])).tolist()
     assert keys[0] == 7
     assert len(set(keys)) == 3
 
@@ -56,25 +62,86 @@ def test_every_way_to_hold_them_gives_the_same_keys(hold, values):
     assert keys_of(je.raw_ids(hold(values))).tolist() == keys_of(je.raw_ids(values)).tolist()
 
 
+UUID = uuid.UUID(int=2**100)  # Its bytes end in NULs.
+
+
+@pytest.mark.parametrize(
+    ("values", "plain"),
+    [
+        (pd.Series([4, None, 6]).dropna(), [4, 6]),
+        ([2.0**53 - 1, -0.0, -3.0, 2**60 + 1], [2**53 - 1, 0, -3, 2**60 + 1]),
+        (np.float32([2**24 - 1, -1]), [2**24 - 1, -1]),
+        (np.array([255], jnp.bfloat16), [255]),
+        (Decimal(4), 4),
+        ([Decimal("4.00"), Decimal(2**64 - 1)], [4, -1]),
+        (UUID, UUID.bytes),
+        ([UUID, bytearray(b"a"), np.void(b"b\0")], [UUID.bytes, "a", "b\0"]),
+        (np.array([UUID.bytes], "V16"), [UUID.bytes]),
+        (collections.deque(["a\0", 7]), ["a\0", 7]),
+        ([pl.Series(["a\0"]), np.array([7])], [["a\0"], [7]]),
+        (pl.Series([["a\0", "a"]], dtype=pl.Array(pl.String, 2)), [["a\0", "a"]]),
+        (pd.DataFrame({"a": [2**60 + 1], "b": np.uint64([2**63 + 1])}), [[2**60 + 1, 2**63 + 1]]),
+        (pl.DataFrame({"a": [2**60 + 1], "b": [2.0], "c": ["x"]}), [[2**60 + 1, 2, "x"]]),
+    ],
+)
+def test_other_types_have_the_keys_of_their_integers_or_bytes(values, plain):
+    assert keys_of(je.raw_ids(values)).tolist() == keys_of(je.raw_ids(plain)).tolist()
+
+
+def test_one_long_string_does_not_widen_the_others():
+    column = pl.Series([*map(str, range(10_000)), "x" * 5000])
+    tracemalloc.start()
+    try:
+        je.raw_ids(column)
+        assert tracemalloc.get_traced_memory()[1] < 10**6
+    finally:
+        tracemalloc.stop()
+
+
+ENCODED = pa.table({"c": pa.array(["red", None, "blue"]).dictionary_encode()})
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ([1, 2.0], r"values\[1\] is 2.0"),
-        (np.array([[1.0]]), r"values\[0, 0\] is 1.0"),
+        ([1, 2.5], r"values\[1\] is 2.5"),
+        (np.array([[1.0, 0.5]]), r"values\[0, 1\] is 0.5"),
+        ([Decimal("4.5")], r"values\[0\] is Decimal\('4.5'\)"),
         ([5, True], r"values\[1\] is True"),
-        (pa.chunked_array([pa.array(["a", None]).dictionary_encode()]), r"values\[1\] is null"),
+        (np.array([1], "m8[ns]"), r"values\[0\] is np.timedelta64"),
+        (["a", "\ud800"], r"values\[1\] is .*no UTF-8 form"),
+        ([5, 2**64 + 5], r"values\[1\] is 18446744073709551621, which does not fit in 64 bits"),
+        ([-(2**63) - 1], r"values\[0\] .* does not fit in 64 bits"),
+        ([Decimal("1e999999999")], r"values\[0\] .* does not fit in 64 bits"),
+        (pl.Series([5, 2**64], dtype=pl.Int128), r"values\[1\] .* does not fit in 64 bits"),
+        ([1, 2.0**53], r"values\[1\] .* several integers"),
+        (np.array([1, -np.inf]), r"values\[1\] .* several integers"),
+        (pl.Series([1, 2**24 + 1], dtype=pl.Float32), r"values\[1\] .* several integers"),
+        ([np.ones(1), np.float32([2**24 + 1])], r"values\[1, 0\] .* several integers"),
+        ([42, "x", "42"], r"values\[0\] is 42 and values\[2\] is '42'"),
+        (pd.Series([b"-1", -1.0]), r"values\[1\] is -1 and values\[0\] is '-1'"),
+        (ENCODED, r"values\[1, 0\] is null"),
+        ([ENCODED["c"]], r"values\[0, 1\] is null"),
         (["a", None], r"values\[1\] is null"),
-        (pd.Series([1, None], dtype="Int64"), r"values\[1\] is null"),
-        (pd.Series(["a", None]), r"values\[1\] is null"),
-        (pa.array([1, None]), r"values\[1\] is null"),
-        (pl.Series([1, None]), r"values\[1\] is null"),
+        ([1, Decimal("NaN")], r"values\[1\] is null"),
+        (np.array([1, np.nan]), r"values\[1\] is null"),
+        (pl.Series([[1, None]], dtype=pl.Array(pl.Int64, 2)), r"values\[0, 1\] is null"),
         (np.ma.masked_equal([1, 0], 0), "masked elements"),
+        ([np.ma.masked_equal([1, 0], 0)], "masked elements"),
         ([[1, 2], [3]], "use pack_bags"),
+        (pa.array([[1, 2], [3]]), "use pack_bags"),
     ],
 )
-def test_floats_and_nulls_are_refused(values, message):
+def test_what_has_no_key_of_its_own_is_refused(values, message):
     with pytest.raises((TypeError, ValueError), match=message):
         je.raw_ids(values)
+
+
+def test_a_vocabulary_reads_its_keys_by_the_same_rules():
+    vocabulary = je.Vocabulary.from_items(pl.Series(["a\0", "a"]), pa.array([1, 0]), 2)
+    assert vocabulary.lookup(je.raw_ids(["a", "a\0"])).tolist() == [0, 1]
+    with pytest.raises(TypeError, match=r"\[1\] is null"):
+        je.Vocabulary.from_items(ENCODED["c"], [0, 1, 2], 3)
 
 
 def test_they_are_an_array_of_any_shape_that_jit_keeps_whole():

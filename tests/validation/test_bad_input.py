@@ -3,7 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pyarrow as pa
 import pytest
+import scipy.sparse
 
 import jax_embag as je
 from tests.support import MODES, T, assert_equal, bag_and_gradients, check_against_oracle
@@ -163,6 +165,8 @@ def unstored(*shape, dtype="int32"):
 
 
 HUGE, WIDE = unstored(2**40), unstored(0, 2**31, dtype="float32")
+KEYS = je.RawIds(unstored(2**20, 2, dtype="uint32"))
+VIEWS = pa.ListViewArray.from_arrays(unstored(2**20), np.full(2**20, 2**20, "i4"), unstored(2**20))
 
 
 @pytest.mark.parametrize(
@@ -176,6 +180,28 @@ HUGE, WIDE = unstored(2**40), unstored(0, 2**31, dtype="float32")
         (lambda: je.embedding_bag(T, HUGE, per_sample_weights=HUGE), "1099511627776 ids"),
         (lambda: je.Bags.from_lengths([0], HUGE), "1099511627776 bags"),
         (lambda: je.pack_bags([HUGE, [1]]), "1099511627777 ids"),
+        (lambda: je.embedding(T, [range(2**40)]), "1099511627776 ids"),
+        (lambda: je.embedding(T, [[0] * 2**20] * 2**20), "1099511627776 ids"),
+        (lambda: je.embedding(T, unstored(2**40, dtype=object)), "1099511627776 ids"),
+        (lambda: je.Bags(unstored(2**40, dtype="int64"), [0, 1]), "1099511627776 ids"),
+        (lambda: je.Bags([0], unstored(2**40 + 1, dtype="int64")), "1099511627776 bags"),
+        (lambda: je.Bags([0], [0, 1], range(2**40)), "1099511627776 ids"),
+        (lambda: je.raw_ids(range(2**70)), f"{2**70} ids"),
+        (lambda: je.raw_ids([HUGE]), "1099511627776 ids"),
+        (lambda: je.raw_ids(pa.RunEndEncodedArray.from_arrays([2**40], [1])), "1099511627776 ids"),
+        (lambda: je.hash_ids((KEYS[:, None], KEYS), 10), "1099511627776 ids"),
+        (lambda: je.pack_bags(range(2**40)), "1099511627776 bags"),
+        (lambda: je.pack_bags([range(2**70)]), f"{2**70} ids"),
+        (lambda: je.pack_bags([[0]], range(2**40)), "1099511627776 bags"),
+        (lambda: je.pack_bags(VIEWS), "1099511627776 ids"),
+        (lambda: je.pack_bags(scipy.sparse.coo_array((2**40, 5))), "1099511627776 bags"),
+        (lambda: je.pack_bags([], shards=2**40), "1099511627776 bags"),
+        (lambda: je.pack_bags([], capacity=2**20, shards=2**20), "1099511627776 ids"),
+        (
+            lambda: je.pack_features({"a": [[0]]}, num_bags=2**40, shards=2**40),
+            "1099511627776 bags",
+        ),
+        (lambda: je.pack_features(dict.fromkeys("ab", unstored(1, 2**30))), "2147483648 ids"),
         (
             lambda: jax.eval_shape(
                 jax.vmap(lambda ids: je.embedding_bag(T, ids)), unstored(2**16, 2**16, 0)
