@@ -7,7 +7,7 @@ import pytest
 
 import jax_embag as je
 from tests.sparse.support import make_step, touched
-from tests.support import assert_close, assert_equal, compiled, needs_kernels
+from tests.support import assert_close, assert_equal, compiled, needs_kernels, x64_for
 
 IDS = np.array([[1, 4, 1], [7, 4, 2]], np.int32)
 WEIGHTS = np.array([[0.5, 2, -1], [1, 3, 1]], np.float32)
@@ -31,6 +31,7 @@ LOOKUPS = {
     "in vmap": lambda t, i: jax.vmap(bag, (None, 0))(t, i),
     "in scan": lambda t, i: jax.lax.map(lambda j: bag(t, j) * t[j[0]], i),
     "in cond": lambda t, i: jax.lax.cond(i[0, 0] > 0, bag, lambda t, i: bag(t, i + 1), t, i),
+    "max_norm in scan": lambda t, i: jax.lax.map(lambda j: bag(t, j, max_norm=1.0), i),
 }
 
 
@@ -67,6 +68,36 @@ def test_a_bad_id_still_gives_nan():
     grad = jax.jit(je.sparse_grad(loss_of(bag, "bfloat16"), has_aux=True))
     _, (rows, _) = grad({"table": jnp.ones((50, 1)), "weights": WEIGHTS}, IDS * [[1], [9]])
     assert_equal(rows, [[1], [np.nan]])
+
+
+TYPES = [
+    ("float16", "float32"),
+    ("bfloat16", "float32"),
+    ("float16", "bfloat16"),
+    ("float32", "float16"),
+    ("float64", "bfloat16"),
+    ("float64", "float16"),
+    ("float32", "float64"),
+]
+
+
+@pytest.mark.parametrize(("stored", "dtype"), TYPES)
+def test_fills_and_extreme_elements_are_those_of_the_converted_table(stored, dtype):
+    def lookups(table, ids):
+        fills = [jnp.take(table, ids, axis=0, fill_value=x) for x in (-1e9, 0.1, 1, None)]
+        modes = [je.embedding_bag(table, ids[:1], mode=mode) for mode in ("sum", "max")]
+        return *fills, *modes, je.multi_embedding([table] * 2, ids.T % 9)
+
+    def loss(table, ids):
+        table = table.astype(dtype)
+        return table[ids].sum(), lookups(table, ids)
+
+    # Each overflows or underflows in some type, or lies just past a tie between two of its values.
+    row = [0, 1, np.inf, np.nan, 7e4, -1e39, 3e-8, 1e-6, 1 + 2**-8 + 2**-30, 1 + 2**-11 + 2**-30]
+    with x64_for(stored, dtype), np.errstate(over="ignore"):
+        table, ids = jnp.asarray(np.tile(row, (9, 1)).astype(stored)), jnp.array([[3], [9]])
+        _, got = jax.jit(je.sparse_grad(loss, has_aux=True))(table, ids)
+        jax.tree.map(assert_equal, got, jax.jit(lookups)(table.astype(dtype), ids))
 
 
 def temporary_bytes_of_step(loss, params):
