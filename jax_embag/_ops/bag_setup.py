@@ -77,9 +77,7 @@ def read_scaled(
     The table's gradient ignores `max_norm`. Sums run in `wide`.
     """
     if options.scale_grad_by_freq:
-        bags = bags.replace(
-            gradient_scales=1 / jnp.maximum(statistics.id_counts(bags), 1).astype(wide)
-        )
+        bags = bags.replace(gradient_scales=inverse_counts(bags, wide))
     if options.max_norm is None:
         return kernel(bags, table, dtype=dtype)
     scales, boost = _max_norm_scales(bags, table, options.max_norm, options.norm_type, wide)
@@ -89,6 +87,11 @@ def read_scaled(
     unboosted = jnp.ones_like(scales) if bags.gradient_scales is None else bags.gradient_scales
     bags = bags.replace(scales=scales, gradient_scales=unboosted * boost)
     return (kernel(bags, table, dtype=wide) / boost).astype(dtype)
+
+
+def inverse_counts(bags: BagCSR, dtype: DType) -> Array:
+    """The scale that `scale_grad_by_freq` gives each id's gradient."""
+    return 1 / jnp.maximum(statistics.id_counts(bags), 1).astype(dtype)
 
 
 @jax.custom_jvp

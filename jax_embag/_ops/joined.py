@@ -15,6 +15,7 @@ from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import accumulation_dtype, common_type
 from jax_embag._base.types import Array, DType, Shape
 from jax_embag._formats.bag_csr import NO_ROW, BagCSR, kernel_ids
+from jax_embag._ops.bag_setup import inverse_counts
 from jax_embag._ops.embedding_bag import BagArrays, pool_by_mode
 from jax_embag._primitives.columns import Blocks, join_columns
 from jax_embag._primitives.join_features import (
@@ -68,15 +69,27 @@ def pool_groups(
 ) -> list[Group]:
     """Offsets must be int32. Ids may be sharded only by bags, or by parts."""
     groups: dict[Hashable, list[int]] = collections.defaultdict(list)
-    readers: collections.Counter[Place] = collections.Counter()
+    turns: dict[Hashable, tuple[int, int]] = {}  # the last group's number, and its tables' rows
     for i, (lookup, (arrays, samples, _)) in enumerate(zip(lookups, sources, strict=True)):
-        # scale_grad_by_freq counts within a feature, so those that share a table take turns.
-        readers[lookup.place] += lookup.options.scale_grad_by_freq
-        options = dataclasses.replace(lookup.options, padding=None)
+        (parameter, _, height), options = lookup.place, lookup.options
         parts = _num_parts(arrays), meshes.spec_of(arrays.ids)[0]
         weights = None if arrays.weights is None else accumulation_dtype(arrays.weights.dtype)
-        kind = options, lookup.dtype, samples, parts, weights, readers[lookup.place]
-        groups[lookup.place.parameter, kind].append(i)
+        kind = (
+            parameter,
+            dataclasses.replace(options, padding=None),
+            lookup.dtype,
+            samples,
+            parts,
+            weights,
+        )
+        turn, rows = turns.get(kind, (0, 0))
+        # To count within a feature, `_pool_group` gives each its own range of ids. All must fit.
+        if options.scale_grad_by_freq and rows + height > max(
+            2**31 - 1, params[parameter].shape[0]
+        ):
+            turn, rows = turn + 1, 0
+        turns[kind] = turn, rows + height
+        groups[kind, turn].append(i)
     return [
         Group(own, _pool_group(params, [lookups[i] for i in own], [sources[i] for i in own]))
         for own in groups.values()
@@ -91,11 +104,32 @@ def _pool_group(
     keyed = sources[0].first is not None
     arrays = _alike([source.arrays for source in sources[: 1 if keyed else None]], stack, dtype)
     features = [lookup.as_feature() for lookup in lookups]
+    bags, weights = _join(arrays, sources, features, options, stack.shape[0])
+    if options.scale_grad_by_freq and len({x.place for x in lookups}) < len(lookups):
+        # It counts within a feature, so count as if no two features shared a table.
+        *starts, end = itertools.accumulate((x.height for x in features), initial=0)
+        unshared = [x._replace(first_row=row) for x, row in zip(features, starts, strict=True)]
+        counted, _ = _join(arrays, sources, unshared, options, end)
+        wide = bags.accumulation_dtype(dtype, stack, weights)
+        bags = bags.replace(gradient_scales=inverse_counts(counted, wide))
+        options = dataclasses.replace(options, scale_grad_by_freq=False)
+    pooled = pool_by_mode(bags, stack, weights, dtype, options)
+    return meshes.reshape_leading(pooled, (*samples, len(lookups)), 1)
+
+
+def _join(
+    arrays: list[BagArrays],
+    sources: list[Source],
+    features: list[Feature],
+    options: Options,
+    num_rows: int,
+) -> tuple[BagCSR, Array | None]:
+    """The features' bags as one batch, and its weights."""
     if all(x.offsets is None and x.ids.shape == arrays[0].ids.shape for x in arrays):
         joined = _join_fixed(arrays, features, options)
     else:
         firsts, parts = [source.first for source in sources], _num_parts(arrays[0])
-        in_a_part = math.prod(samples) // (parts or 1)
+        in_a_part = math.prod(sources[0].samples) // (parts or 1)
         join = functools.partial(_join_ragged, features, options, in_a_part, firsts)
         if parts is None:
             joined = join(arrays)
@@ -106,12 +140,11 @@ def _pool_group(
         ids=joined.ids,
         offsets=joined.offsets,
         offsets_checked=True,
-        num_rows=stack.shape[0],
+        num_rows=num_rows,
         padding=NO_ROW,
         nan_on_bad_id=True,  # Ids that are to be skipped have become padding.
     )
-    pooled = pool_by_mode(bags, stack, joined.weights, dtype, options)
-    return meshes.reshape_leading(pooled, (*samples, len(lookups)), 1)
+    return bags, joined.weights
 
 
 def _num_parts(arrays: BagArrays) -> int | None:

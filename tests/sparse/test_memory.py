@@ -104,8 +104,6 @@ def test_every_optimizer_works_in_place(name, dtype):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_kind_of_model_works_in_place(name):
-    if name == "cond in scan" and jax.__version_info__ < (0, 11):
-        pytest.skip("this JAX saves the table in every iteration, for the weights' gradient")
     tx = FACTORED["clipped rowwise"]
     checked_program(make_step(MODELS[name], tx), tx, cube=name == "three axes")
 
@@ -140,6 +138,41 @@ def test_accumulation_works_in_place(inner):
 )
 def test_lazy_makes_nothing_as_large_as_the_table(inner):
     checked_program(make_step(weighted, optim.lazy(inner)), optim.lazy(inner))
+
+
+def test_a_keyed_batch_that_counts_its_ids_needs_memory_linear_in_them():
+    def scratch(count):
+        names = [f"feature {i}" for i in range(count)]
+        stack = je.TableStack({"table": je.TableSpec(50_000, 16, feature_names=names)})
+
+        def loss(params, ids, offsets):
+            keyed = je.KeyedBags(names, je.Bags(ids, offsets))
+            return jnp.sin(
+                stack.lookup(params, keyed, scale_grad_by_freq=True, concatenate=True)
+            ).sum()
+
+        params = jax.eval_shape(stack.stack, {"table": jax.ShapeDtypeStruct((50_000, 16), "f4")})
+        batch = (jax.ShapeDtypeStruct((n,), "int32") for n in (count * 5120, count * 512 + 1))
+        tx = FACTORED["sgd"]
+        program = compiled(make_step(loss, tx), params, tx.init(params), *batch, donate_argnums=0)
+        return program.memory_analysis().temp_size_in_bytes
+
+    assert scratch(40) < 5 * scratch(10)
+
+
+def test_features_are_counted_together_only_while_their_ids_fit_32_bits():
+    stack = je.TableStack({"table": je.TableSpec(2**30 - 1, 1, feature_names=["a", "b", "c"])})
+
+    def loss(params, ids):
+        return sum(
+            stack.lookup(params, dict.fromkeys("abc", ids), scale_grad_by_freq=True).values()
+        ).sum()
+
+    params = {stack.locate("table")[0]: jax.ShapeDtypeStruct((2**30, 1), "float32")}
+    assert (
+        kernels_called(je.sparse_grad(loss), params, np.ones((2, 2), "int32")).count("id_counts")
+        == 2
+    )
 
 
 def test_a_table_frozen_by_stock_optax_is_not_copied():
