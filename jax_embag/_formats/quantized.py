@@ -17,6 +17,8 @@ from jax_embag._validation.scalars import choice, integer
 
 _LAYOUTS = ("torch", "tbe")
 _HALF = np.dtype("<f2")
+# Conversions on the host take this many elements at a time, so that they need little memory.
+BLOCK_ELEMENTS = 2**17
 
 
 def check_bits(bits: int) -> int:
@@ -32,6 +34,26 @@ def scale_type(bits: int, layout: str = "torch") -> DType:
 
 def row_bytes(features: int, bits: int, layout: str = "torch") -> int:
     return (features * bits + 7) // 8 + 2 * scale_type(bits, layout).itemsize
+
+
+def too_fine_for_halves(pairs: HostArray, bits: int) -> HostArray:
+    """Marks the scales and offsets `[R, 2]` whose grid moves by over half a step in float16."""
+    with np.errstate(all="ignore"):
+        errors = np.abs(pairs.astype(_HALF).astype(np.float32) - pairs)
+    drift, step = errors[:, 0] * (2**bits - 1) + errors[:, 1], np.abs(pairs[:, 0])
+    marked: HostArray = (drift > step / 2) & (step > 0)
+    return marked
+
+
+def halves_that_span(low: HostArray, high: HostArray, bits: int) -> HostArray:
+    """Float16 scales and offsets `[R, 2]`, rounded so that each grid reaches both ends `[R, 1]`."""
+    largest = np.finfo(_HALF).max
+    offset = low.astype(_HALF)
+    offset = np.where(offset > low, np.nextafter(offset, -largest), offset)
+    exact = (high - offset) / np.float32(2**bits - 1)
+    scale = exact.astype(_HALF)
+    scale = np.where((scale < exact) | (scale <= 0), np.nextafter(abs(scale), largest), scale)
+    return np.hstack([scale, offset])
 
 
 @jax.tree_util.register_dataclass
@@ -64,7 +86,8 @@ class QuantizedTable:
         Args:
             packed: uint8 `[V, bytes]`.
             bits: 8, 4 or 2.
-            features: the width, where the last byte of codes is not full.
+            features: the width, where the last byte of codes is not full, or where FBGEMM's
+                `row_alignment` has padded the rows.
             layout: "torch" for that of `torch.ops.quantized`, or "tbe" for that of FBGEMM's
                 table-batched inference.
 
@@ -79,6 +102,8 @@ class QuantizedTable:
         array = as_array(packed, "packed")
         if features is not None:
             features = integer(features, "features", least=0)
+        if layout == "tbe" and array.ndim == 2 and array.dtype == np.uint8:
+            array = _without_alignment(_on_host(array), bits, features)
         features = _width_of(array, bits, features, layout)
         if layout == "tbe":
             rows = _on_host(array)
@@ -89,7 +114,8 @@ class QuantizedTable:
     def to_packed(self, layout: str = "torch") -> HostArray:
         """The bytes that `from_packed` reads, on the host. They may be read-only.
 
-        At 8 bits, "tbe" rounds each scale and offset to float16, and raises if one overflows.
+        At 8 bits, "tbe" rounds each scale and offset to float16, and raises if one overflows. A
+        row that this would move by more than half a step gets the nearest codes on a new grid.
         """
         rows = _on_host(self.packed)
         if choice(layout, "layout", _LAYOUTS) == "torch":
@@ -103,7 +129,13 @@ class QuantizedTable:
                 f"Row {lost[0]} has the scale and offset {exact[lost[0]].tolist()}, which overflow "
                 'the float16 of the layout "tbe". Use the layout "torch", or rescale the table.'
             )
-        return np.hstack([halves.view(np.uint8), codes])
+        result = np.hstack([halves.view(np.uint8), codes])
+        coarse = np.flatnonzero(too_fine_for_halves(exact, self.bits))
+        step = max(BLOCK_ELEMENTS // max(self.features, 1), 1)
+        for start in range(0, coarse.size if codes.size else 0, step):
+            block = coarse[start : start + step]
+            result[block] = _on_a_grid_of_halves(codes[block] * exact[block, :1] + exact[block, 1:])
+        return result
 
     def dequantize(self) -> Array:
         """The float32 table `[V, D]` that this stands for."""
@@ -169,6 +201,28 @@ def _on_host(packed: AnyArray) -> HostArray:
     if (rows := known_values.on_host(packed)) is None:
         where = "are traced" if is_traced(packed) else "lie partly in another process"
         raise TypeError(f"The bytes {where}, but this conversion runs on the host.")
+    return rows
+
+
+def _on_a_grid_of_halves(values: HostArray) -> HostArray:
+    """Rows of 8-bit codes in the layout "tbe"."""
+    pairs = halves_that_span(values.min(1, keepdims=True), values.max(1, keepdims=True), 8)
+    codes = np.rint((values - pairs[:, 1:]) / pairs[:, :1]).clip(0, 255)
+    return np.hstack([pairs.view(np.uint8), codes.astype(np.uint8)])
+
+
+def _without_alignment(rows: HostArray, bits: int, features: int | None) -> HostArray:
+    """FBGEMM pads a row with zeros, up to a multiple of `row_alignment`, a power of two."""
+    size = rows.shape[1]
+    alignment = size & -size  # the largest that these rows can have
+    if features is not None:
+        used = row_bytes(features, bits, "tbe")
+        return rows[:, :used] if size - used < alignment else rows
+    if alignment > 1 and size > row_bytes(0, bits, "tbe") and not rows[:, -1].any():
+        raise ValueError(
+            f"Each row of {size} bytes ends in a zero, which may be codes or the padding of "
+            "FBGEMM's row_alignment. Pass the table's width as features."
+        )
     return rows
 
 

@@ -9,13 +9,20 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_embag._base.types import Array, ArrayInput, HostArray
-from jax_embag._formats.quantized import QuantizedTable, check_bits, row_bytes, scale_type
+from jax_embag._formats.quantized import (
+    BLOCK_ELEMENTS,
+    QuantizedTable,
+    check_bits,
+    halves_that_span,
+    row_bytes,
+    scale_type,
+    too_fine_for_halves,
+)
 from jax_embag._formats.tables import ALIGNMENT
 from jax_embag._ops.fit_grid import fit_grid
 from jax_embag._validation.arrays import as_array, as_table, is_traced
 from jax_embag._validation.scalars import flag
 
-_BLOCK_ELEMENTS = 2**17
 _ONE = np.float32(1)
 
 
@@ -83,7 +90,7 @@ def _packed(table: Any, first_row: int, bits: int, refine: bool) -> HostArray:
     packed = memory[-memory.ctypes.data % ALIGNMENT :][:size].reshape(
         height, row_bytes(width, bits)
     )
-    step = max(min(_BLOCK_ELEMENTS // max(width, 1), height), 1)
+    step = max(min(BLOCK_ELEMENTS // max(width, 1), height), 1)
     for start in range(0, height, step):
         start = min(start, height - step)  # Blocks of one shape share a compiled fit.
         block = np.asarray(as_table(as_array(table[start : start + step], "table")))
@@ -108,11 +115,16 @@ def _packed_block(rows: HostArray, first_row: int, bits: int, refine: bool) -> H
     if refine and rows.size:
         spans = np.where(high > low, high - low, _ONE)
         fitted = np.asarray(fit_grid((rows - low) / spans, bits)) * spans
-        fitted = (fitted + low * np.array([0, 1], np.float32)).astype(pairs.dtype)
-        own = _codes(rows, fitted, 1 / fitted[:, :1].astype(np.float32), top)
-        # The fit's rounding, or an overflow, could make it the worse of the two.
-        better = _errors(rows, own, fitted, spans) < _errors(rows, codes, pairs, spans)
-        pairs, codes = np.where(better, fitted, pairs), np.where(better, own, codes)
+        fitted += low * np.array([0, 1], np.float32)
+        grids = [fitted.astype(pairs.dtype)]
+        # The nearest float16 to a tiny scale may be far too small, or zero.
+        if bits < 8 and (too_fine := too_fine_for_halves(fitted, bits)[:, None]).any():
+            grids.append(np.where(too_fine, halves_that_span(low, high, bits), pairs))
+        for grid in grids:
+            own = _codes(rows, grid, 1 / grid[:, :1].astype(np.float32), top)
+            # The fit's rounding, or an overflow, could make it the worse of the two.
+            better = _errors(rows, own, grid, spans) < _errors(rows, codes, pairs, spans)
+            pairs, codes = np.where(better, grid, pairs), np.where(better, own, codes)
     return np.hstack([_bytes_of(codes.astype(np.uint8), bits), pairs.view(np.uint8)])
 
 

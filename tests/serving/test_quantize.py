@@ -38,21 +38,57 @@ def test_without_refining_the_bytes_are_pytorchs(bits, rng):
 
 
 @each_size
-def test_the_layout_of_fbgemms_inference(bits, rng):
+@pytest.mark.parametrize("alignment", [1, 16])
+def test_the_layout_of_fbgemms_inference(bits, alignment, rng):
     torch = pytest.importorskip("torch")
     ops = pytest.importorskip("fbgemm_gpu.split_table_batched_embeddings_ops_inference")
-    spec = "table", 600, 24, ops.SparseType(f"int{bits}"), ops.EmbeddingLocation.HOST
+    spec = "table", 600, 32, ops.SparseType(f"int{bits}"), ops.EmbeddingLocation.HOST
     layer = ops.IntNBitTableBatchedEmbeddingBagsCodegen(
-        [spec], device="cpu", output_dtype=ops.SparseType.FP32
+        [spec], device="cpu", output_dtype=ops.SparseType.FP32, row_alignment=alignment
     )
     layer.fill_random_weights()
     ((stored, _),) = layer.split_embedding_weights(split_scale_shifts=False)
-    packed = je.quantize(varied(rng), bits).to_packed("tbe")
-    stored.copy_(torch.tensor(packed))
+    packed = je.quantize(varied(rng, 32), bits).to_packed("tbe")
+    stored[:, : packed.shape[1]] = torch.tensor(packed)
     theirs = layer(torch.arange(600, dtype=torch.int32), torch.arange(601, dtype=torch.int32))
-    ours = from_packed(stored, bits, layout="tbe")
+    if alignment > 1:
+        with pytest.raises(ValueError, match="Pass the table's width as features"):
+            from_packed(stored, bits, layout="tbe")
+    ours = from_packed(stored, bits, features=32 if alignment > 1 else None, layout="tbe")
     np.testing.assert_allclose(ours.dequantize(), theirs, rtol=1e-6, atol=1e-12)
     assert_equal(ours.to_packed("tbe"), packed)
+
+
+@each_size
+@pytest.mark.parametrize("alignment", [2, 4, 16, 128])
+def test_aligned_rows_are_never_read_as_a_wider_table(bits, alignment, rng):
+    table, floats = exact_table(rng, 9, 33, bits)
+    rows = table.to_packed("tbe")
+    rows = np.pad(rows, [(0, 0), (0, -rows.shape[1] % alignment)])
+    assert_equal(from_packed(rows, bits, features=33, layout="tbe").dequantize(), floats)
+    with pytest.raises(ValueError, match="Pass the table's width"):
+        from_packed(rows, bits, layout="tbe")
+
+
+@each_size
+def test_rows_too_narrow_for_float16_get_the_nearest_values(bits):
+    """Each lies within half a step, and no float16 step is finer than 2⁻²⁴."""
+    ends = [(0, top) for top in np.geomspace(1e-9, 1e-2, 60)] + [
+        (-2e-6, 1e-6),
+        (0, 3e-6),
+        (0, 1e-5),
+    ]
+    table = np.array([np.linspace(*x, 64) for x in ends], np.float32)
+    stored = from_packed(je.quantize(table, bits).to_packed("tbe"), bits, layout="tbe")
+    steps = np.ptp(table, axis=1) / (2**bits - 1)
+    # At 8 bits it has been rounded twice, and a fit may clip the ends.
+    assert (np.abs(stored.dequantize() - table).max(1) <= 1.1 * steps + 2**-25).all()
+
+
+def test_a_narrow_row_far_from_zero_keeps_its_steps_in_fbgemms_layout():
+    table = np.linspace(100.02, 100.03, 64, dtype=np.float32)[None]
+    stored = from_packed(je.quantize(table).to_packed("tbe"), 8, layout="tbe")
+    assert np.abs(stored.dequantize() - table).max() < 1e-4  # The nearest offset is 0.02 away.
 
 
 @pytest.mark.parametrize("bits", [4, 2])
