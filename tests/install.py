@@ -18,6 +18,7 @@ home = Path(je.__file__).parent
 assert home.is_relative_to(sys.prefix), home
 assert (home / "py.typed").exists() and (home / "_cpu.pyi").exists()
 assert "jax_embag_" in step.lower(table, state, bags).as_text(), "the step calls no kernel"
+jax.export.deserialize(jax.export.export(jax.jit(abs))(1.0).serialize())  # as in docs/serving.md
 print(f"Python {sys.version.split()[0]}, jax {jax.__version__}", file=sys.stderr)
 """
 
