@@ -21,8 +21,11 @@ using Clock = std::chrono::steady_clock;
 
 // A table starts to move once kernels have spent this long on it, so a short program pays nothing.
 constexpr std::chrono::milliseconds kFirstWait{20};
-// After this much more it is swept again, in case a new table has taken its address.
+// After this much more it is tried again, in case a new table has taken its address.
 constexpr std::chrono::milliseconds kNextWait{100};
+// Linux does not say whether a page was huge already, so a sweep may have been for nothing. It is
+// followed by this much more for each page, which keeps such sweeps to a small share of the time.
+constexpr std::chrono::milliseconds kWaitPerPage{4};
 
 std::atomic<bool> huge_pages{true};
 
@@ -77,6 +80,7 @@ bool SystemAllowsMoves() {
 }
 #else
 void Prefer(Span) {}
+bool IsOwnMemory(uintptr_t) { return false; }
 void Move(uintptr_t) {}
 bool SystemAllowsMoves() { return false; }
 #endif
@@ -86,7 +90,7 @@ const bool kMayMove = SystemAllowsMoves();
 // The time that kernels have spent on one table, less the time that its moves have taken.
 struct Account {
   Span pages;
-  uintptr_t next = 0;  // the next page to move
+  uintptr_t next = 0;  // the sweep's next page, or `pages.last` between sweeps
   Clock::duration credit{};
   Clock::time_point last_visit;
 };
@@ -105,7 +109,7 @@ struct AccountSet {
       return a.last_visit < b.last_visit;
     };
     Account& oldest = *std::min_element(accounts.begin(), accounts.end(), older);
-    return oldest = {pages, pages.first, -kFirstWait, {}};
+    return oldest = {pages, pages.last, -kFirstWait, {}};
   }
 };
 
@@ -138,13 +142,22 @@ TableVisit::~TableVisit() {
   Account& account = set.For(pages);
   account.last_visit = Clock::now();
   account.credit += account.last_visit - start_;
+  const int64_t count = (pages.last - pages.first) / kHugePageBytes;
+  if (account.credit.count() > 0 && account.next == pages.last) {
+    // A sweep starts only if one page, which the clock picks at random, may be moved.
+    const uint64_t ticks = start_.time_since_epoch() / std::chrono::microseconds(1);
+    if (IsOwnMemory(pages.first + ticks % count * kHugePageBytes)) {
+      account.next = pages.first;
+    } else {
+      account.credit = -kNextWait;
+    }
+  }
   while (account.credit.count() > 0) {
     const auto start = Clock::now();
     Move(account.next);
     account.credit -= Clock::now() - start;
-    if ((account.next += kHugePageBytes) < pages.last) continue;
-    account.next = pages.first;
-    account.credit = -kNextWait;
+    account.next += kHugePageBytes;
+    if (account.next == pages.last) account.credit = -kNextWait - count * kWaitPerPage;
   }
 }
 

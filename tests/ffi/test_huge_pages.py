@@ -86,7 +86,24 @@ print(visit(in_place(memory), "AnonHugePages"))
 }
 
 
-def megabytes_gained(program, *arguments, **environment):
+# It counts the process's reads, which include those of /proc/self/pagemap. A sweep would make 511.
+SWEEPS = """
+def reads():
+    return int(re.search(r"syscr: (\\d+)", open("/proc/self/io").read())[1])
+
+with open(sys.argv[1], "w+b") as file:
+    file.truncate(1 << 30)
+    table = in_place(mmap.mmap(file.fileno(), 1 << 30, prot=mmap.PROT_READ))
+ids = jax.random.randint(jax.random.key(0), (1000, 200), 0, 1000)
+lookup(table, ids).block_until_ready()
+before = reads()
+for _ in range(1000):
+    lookup(table, ids).block_until_ready()
+print(reads() - before)
+"""
+
+
+def count_from(program, *arguments, **environment):
     mode = Path("/sys/kernel/mm/transparent_hugepage/enabled")
     if not mode.exists() or "[madvise]" not in mode.read_text():
         pytest.skip("huge pages do not follow advice here")
@@ -98,7 +115,7 @@ def megabytes_gained(program, *arguments, **environment):
 
 @pytest.mark.parametrize("setting", ["0", "1"])
 def test_a_table_in_steady_use_moves_to_huge_pages(setting):
-    moved = megabytes_gained(OWN_MEMORY, JAX_EMBAG_HUGE_PAGES=setting)
+    moved = count_from(OWN_MEMORY, JAX_EMBAG_HUGE_PAGES=setting)
     assert moved < 8 if setting == "0" else moved >= 32
 
 
@@ -112,12 +129,17 @@ def test_a_table_in_steady_use_moves_to_huge_pages(setting):
 )
 def test_a_layers_table_starts_on_huge_pages(layer):
     pytest.importorskip("flax")
-    assert megabytes_gained(BORN, layer) >= 32
+    assert count_from(BORN, layer) >= 32
 
 
 @pytest.mark.parametrize("kind", FOREIGN_MEMORY)
 def test_memory_that_is_not_resident_private_and_anonymous_stays_as_it_is(kind, tmp_path):
-    assert megabytes_gained(FOREIGN_MEMORY[kind], tmp_path / "table") < 16
+    assert count_from(FOREIGN_MEMORY[kind], tmp_path / "table") < 16
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="this system counts no reads")
+def test_a_table_that_cannot_move_is_not_swept(tmp_path):
+    assert count_from(SWEEPS, tmp_path / "table") < 256
 
 
 def test_megabytes_of_unused_rows_read_as_zeros(rng):
