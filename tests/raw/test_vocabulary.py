@@ -112,6 +112,21 @@ def test_one_call_can_replace_every_key(num_rows):
         assert sorted(ids) == list(range(num_rows))
 
 
+@needs_kernels
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize(
+    ("num_rows", "share", "most"),
+    [(2**18, 1 / 16, 1e-4), (2**18, 1 / 2, 2e-2), (2**17, 1 / 2, 1e-5)],
+)
+def test_the_share_of_new_keys_that_find_no_room_is_as_documented(num_rows, share, most):
+    vocabulary, _, _ = insert(Vocabulary.empty(num_rows), np.arange(num_rows))
+    refused = []
+    for keys in np.arange(num_rows, 5 * num_rows).reshape(-1, int(num_rows * share)):
+        vocabulary, ids, _ = insert(vocabulary, keys)
+        refused.append(ids < 0)
+    assert np.mean(refused) < most
+
+
 def test_more_new_keys_than_rows(path):
     vocabulary, _, _ = insert(Vocabulary.empty(100), np.arange(60))
     vocabulary, ids, _ = insert(vocabulary, np.arange(5000)[::-1] + 30)
