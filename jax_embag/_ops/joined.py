@@ -71,22 +71,15 @@ def pool_groups(
     groups: dict[Hashable, list[int]] = collections.defaultdict(list)
     turns: dict[Hashable, tuple[int, int]] = {}  # the last group's number, and its tables' rows
     for i, (lookup, (arrays, samples, _)) in enumerate(zip(lookups, sources, strict=True)):
-        (parameter, _, height), options = lookup.place, lookup.options
+        parameter, _, height = lookup.place
+        options = dataclasses.replace(lookup.options, padding=None)
         parts = _num_parts(arrays), meshes.spec_of(arrays.ids)[0]
         weights = None if arrays.weights is None else accumulation_dtype(arrays.weights.dtype)
-        kind = (
-            parameter,
-            dataclasses.replace(options, padding=None),
-            lookup.dtype,
-            samples,
-            parts,
-            weights,
-        )
-        turn, rows = turns.get(kind, (0, 0))
+        kind = parameter, options, lookup.dtype, samples, parts, weights
         # To count within a feature, `_pool_group` gives each its own range of ids. All must fit.
-        if options.scale_grad_by_freq and rows + height > max(
-            2**31 - 1, params[parameter].shape[0]
-        ):
+        turn, rows = turns.get(kind, (0, 0))
+        stack = params[parameter]
+        if options.scale_grad_by_freq and rows + height > max(2**31 - 1, stack.shape[0]):
             turn, rows = turn + 1, 0
         turns[kind] = turn, rows + height
         groups[kind, turn].append(i)
