@@ -105,16 +105,8 @@ def _call(eqn: JaxprEqn, inner: list[Program], wanted: list[int], operands: Arra
 
 
 def _scan(eqn: JaxprEqn, inner: list[Program], wanted: list[int], operands: Arrays) -> Outcome:
-    num_consts, num_carry = compat.scan_layout(eqn)
-    consts, rest = operands[:num_consts], operands[num_consts:]
-
-    def body(carry: Arrays, slices: Arrays) -> PyTree:
-        results, found = evaluate(inner[0], wanted, *consts, *carry, *slices)
-        return results[:num_carry], (results[num_carry:], found)
-
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    carry, (stacked, found) = jax.lax.scan(body, rest[:num_carry], rest[num_carry:], **options)
-    return [*carry, *stacked], {k: [*map(coo.sum_stacked, parts)] for k, parts in found.items()}
+    results, found = jaxprs.scan_like(eqn, lambda xs: evaluate(inner[0], wanted, *xs), operands)
+    return results, {k: [*map(coo.sum_stacked, parts)] for k, parts in found.items()}
 
 
 def _cond(_: JaxprEqn, inner: list[Program], wanted: list[int], operands: Arrays) -> Outcome:

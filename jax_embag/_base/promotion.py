@@ -21,7 +21,8 @@ def is_real(dtype: DType) -> bool:
 
 
 def is_integer(dtype: DType) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.integer))
+    """NumPy counts durations as integers, but they are not ids."""
+    return bool(jnp.issubdtype(dtype, jnp.integer)) and not jnp.issubdtype(dtype, np.timedelta64)
 
 
 def canonical(dtype: DTypeLike) -> DType:

@@ -138,7 +138,7 @@ def whole_number(value: Any, demand: str, locate: Locate, position: int) -> int:
 
 def whole_numbers(values: HostArray, demand: str, locate: Locate) -> HostArray:
     """`whole_number` for an array that does not hold objects."""
-    if is_integer(values.dtype) and values.dtype.kind != "m":  # NumPy counts durations as integers.
+    if is_integer(values.dtype):
         return values
     if not (limit := _exact_below(values.dtype.type)):
         refuse_array(demand, values, locate)
