@@ -73,9 +73,10 @@ class Vocabulary:
             num_rows: the table's height.
             **options: those of `empty`.
         """
-        empty = cls.empty(num_rows, **options)
-        words = np.asarray(require_vector(raw_ids(keys), "keys").words)
         ids = np.asarray(require_vector(as_integers(rows, "rows"), "rows"))
+        _at_most(MAX_VOCABULARY_ROWS, max(len(ids), 1), "The length of rows")
+        words = np.asarray(require_vector(raw_ids(keys), "keys").words)
+        empty = cls.empty(num_rows, **options)
         if len(ids) != len(words):
             raise ValueError(
                 f"There are {len(words)} keys, but {len(ids)} rows. Give one for each."

@@ -20,6 +20,8 @@ from jax_embag.optim import _held_rows, _leaves
 from jax_embag.optim._held_rows import HeldRows
 from jax_embag.optim._leaves import Leaf, Params, State, Updates
 
+_MAX_STEPS = 2**31 - 1  # The state counts micro-batches in int32.
+
 
 def multi_steps(
     tx: optax.GradientTransformation, every_k: int, *, max_ids: PyTree
@@ -52,6 +54,8 @@ def multi_steps(
         [-2.  0. -2.]
     """
     inner, count = _leaves.as_transformation(tx), integer(every_k, "every_k", least=1)
+    if count > _MAX_STEPS:
+        raise ValueError(f"every_k is {count}, but at most {_MAX_STEPS} is supported.")
     max_ids = jax.tree.map(lambda limit: integer(limit, "max_ids", least=1), max_ids)
 
     def init(params: Params) -> optax.MultiStepsState:

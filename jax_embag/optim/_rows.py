@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from jax_embag._base import compat, jaxprs
+from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import FLOAT_TYPES
 from jax_embag._base.types import Array, PyTree
 from jax_embag._formats.bag_csr import BagCSR, kernel_ids
@@ -47,8 +48,9 @@ def reset_rows(
         tx: the optimizer that made `state`.
         params: the parameters.
         state: the optimizer's state.
-        rows: a vector of rows, or a tree prefix of `params` that holds such vectors. Leaves with
-            None, or without an entry, are kept. Negative rows are passed over.
+        rows: a vector of rows, or a tree prefix of `params` that holds such vectors. A vector
+            serves every leaf below it, and those must have one height. Leaves with None, or
+            without an entry, are kept. Negative rows are passed over.
         values: `[len(rows), ...]` or a scalar, or a tree prefix of those. A row that is named twice
             must get equal values.
 
@@ -68,12 +70,10 @@ def reset_rows(
     own_rows, own_values = (
         _paths.prefix_by_path(*x, tables) for x in ((rows, "rows"), (values, "values"))
     )
+    _require_one_height(own_rows, tables)
     resets = {
-        path: _checked(
-            f"params{jax.tree_util.keystr(path)}", table, own_rows[path], own_values[path]
-        )
-        for path, table in tables.items()
-        if own_rows[path] is not None
+        path: _checked(_name(path), tables[path], ids, own_values.get(path, ((), None))[1])
+        for path, (_, ids) in own_rows.items()
     }
 
     def run() -> tuple[Params, State]:
@@ -84,7 +84,7 @@ def reset_rows(
         # The interpreter tells which parts of the first state are constant, and need no gather.
         first = interpreter.call(tx.init, new)
         leaves = [_reset_leaf(*leaf, resets) for leaf in _side_by_side(state, first, tables)]
-        return new, compat.flatten(state, _is_held)[1].unflatten(leaves)
+        return new, compat.flatten(state)[1].unflatten(jax.tree.leaves(leaves))
 
     new_params, new_state = jaxprs.without_dead_code(run)
     return new_params, new_state
@@ -120,7 +120,7 @@ def grow_state(tx: optax.GradientTransformation, state: State, params: Params) -
             )
         else:
             leaves.append(_grown(path, old, first, height))
-    return compat.flatten(state, _is_held)[1].unflatten(leaves)
+    return compat.flatten(state)[1].unflatten(jax.tree.leaves(leaves))
 
 
 def _is_held(node: object) -> bool:
@@ -130,20 +130,42 @@ def _is_held(node: object) -> bool:
 def _side_by_side(
     state: State, first: State, tables: Iterable[Path]
 ) -> list[tuple[Path, Path | None, Any, Any]]:
-    """Each leaf's path, parameter, value and first value. Flax may have boxed only one value."""
+    """Each leaf's path, parameter, value and first value, without the boxes of Flax."""
     old, new = (_paths.arrays_by_path(x, _is_held) for x in (state, first))
     if list(map(_paths.names_of, old)) != list(map(_paths.names_of, new)):
         raise ValueError(
             "The state is not this optimizer's for these parameters: it has the leaves "
-            f"{[*map(jax.tree_util.keystr, old)]}, and not {[*map(jax.tree_util.keystr, new)]}."
+            f"{[*map(jax.tree_util.keystr, old)]}, and not {[*map(jax.tree_util.keystr, new)]}. "
+            "If tables were added or a stack has changed, use migrate_tables."
         )
-    return list(
-        zip(old, _paths.owners(old, tables).values(), old.values(), new.values(), strict=True)
-    )
+    # With one leaf in place of each `HeldRows`, the paths are those of `new`.
+    owners = _paths.owners(jax.tree.map(lambda _: 0, first, is_leaf=_is_held), tables)
+    return [
+        (path, owners[own], HeldRows(*jax.tree.leaves(x)) if _is_held(x) else x, new[own])
+        for (path, x), own in zip(old.items(), new, strict=True)
+    ]
+
+
+def _name(path: Path) -> str:
+    return f"params{jax.tree_util.keystr(path)}"
+
+
+def _require_one_height(rows: Mapping[Path, tuple[Path, PyTree]], tables: PyTree) -> None:
+    """Leaves of different heights cannot share their rows, so one of them was not meant."""
+    firsts: dict[Path, Path] = {}
+    for path, (entry, _) in rows.items():
+        first = firsts.setdefault(entry, path)
+        if jnp.shape(tables[path])[:1] != jnp.shape(tables[first])[:1]:
+            raise ValueError(
+                f"One vector of rows stands for both {_name(first)} and {_name(path)}, which have "
+                f"the shapes {jnp.shape(tables[first])} and {jnp.shape(tables[path])}. Say which "
+                "leaf to reset, with a tree such as {'table': rows}."
+            )
 
 
 def _checked(name: str, table: Array, rows: PyTree, values: PyTree) -> _Reset:
     ids, shape = require_vector(as_integers(rows, "rows"), "rows"), jnp.shape(table)
+    check_limits(num_ids=ids.size, context=" in rows")
     if not shape:
         raise ValueError(f"{name} is a scalar, and has no rows to reset. Give it None in rows.")
     if (known := known_values.on_host(ids)) is not None:

@@ -94,6 +94,8 @@ def test_a_gradient_that_does_not_fit_says_why(max_ids, grad, message, params, b
 def test_bad_arguments(params, batches):
     with pytest.raises(ValueError, match="every_k must be at least 1"):
         optim.multi_steps(optim.sgd(0.1), 0, max_ids=4)
+    with pytest.raises(ValueError, match="every_k is 2147483648, but at most"):
+        optim.multi_steps(optim.sgd(0.1), 2**31, max_ids=4)
     with pytest.raises(TypeError, match="max_ids must be an integer"):
         optim.multi_steps(optim.sgd(0.1), 2, max_ids=0.5)
     two, three = (optim.multi_steps(optim.sgd(0.1), k, max_ids=4) for k in (2, 3))

@@ -1,5 +1,6 @@
 """`reset_rows` and `grow_state`: a row that is reset or added trains as a fresh one would."""
 
+import collections
 import re
 
 import jax
@@ -184,6 +185,47 @@ def test_an_nnx_model_and_its_optimizer(tx, as_state):
     assert (a.tolist(), b.tolist()) == ([0, 0, 1, 0], [0, 1, 0, 0])
 
 
+@pytest.mark.parametrize("height", [9, 20])
+def test_an_nnx_optimizer_that_holds_gradients(height):
+    nnx = pytest.importorskip("flax.nnx")
+    tx = optim.multi_steps(optim.adam(0.1), 3, max_ids=4)
+    model, taller = (je.nnx.Embedding(rows, 2, rngs=nnx.Rngs(0)) for rows in (height, 30))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    gradient = je.SparseRows.from_rows([1, 8], np.ones((2, 2), "f4"), (height, 2))
+    optimizer.update(model, jax.tree.map(lambda _: gradient, nnx.state(model)))
+
+    _, state = optim.reset_rows(tx, nnx.state(model), optimizer.opt_state, [1], 0.0)
+    state = optim.grow_state(tx, state, nnx.state(taller))
+    assert jax.tree.structure(state) == jax.tree.structure(optimizer.opt_state)
+    assert state.acc_grads["embedding"].ids[...].tolist().count(-1) == 11
+    assert 8 in state.acc_grads["embedding"].ids[:4]
+    assert state.inner_opt_state[0].mu["embedding"].shape == (30, 2)
+
+
+def test_one_vector_serves_leaves_of_one_height():
+    tx, params = optim.sgd(0.1), {"a": {"table": jnp.ones((3, 2)), "bias": jnp.ones(3)}, "b": 1.0}
+    new, _ = optim.reset_rows(tx, params, tx.init(params), {"a": [1]}, 0.0)
+    assert new["a"]["bias"].tolist() == new["a"]["table"][:, 0].tolist() == [1, 0, 1]
+
+
+Pair, Inner = collections.namedtuple("Pair", "emb mu"), collections.namedtuple("Inner", "emb")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda x, y: {"emb": x, "mu": {"emb": y}}, lambda x, y: Pair(x, Inner(y))],
+    ids=["dicts", "attributes"],
+)
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_parameter_may_be_named_like_a_field_of_the_state(build, masked):
+    params, tx = build(jnp.ones((5, 2)), jnp.ones((5, 2))), optim.adam(0.1)
+    tx = optax.masked(tx, build(True, False)) if masked else tx
+    _, state = tx.update(params, tx.init(params), params)
+    _, state = optim.reset_rows(tx, params, state, build([4], None), 0.0)
+    kept = [bool(x[4].any()) for x in jax.tree.leaves(state) if x.ndim]
+    assert kept == ([False] * 2 if masked else [False, True] * 2)
+
+
 def reset(rows, values, tx=OPTIMIZERS["adagrad"], height=7):
     return lambda: optim.reset_rows(tx, make_params(height), tx.init(make_params(7)), rows, values)
 
@@ -201,7 +243,9 @@ FLAT = optax.flatten(optax.adam(0.1))
         (reset({"table": [7]}, 0), r"rows\[0\] is 7, but params\['table'\] has 7 rows"),
         (reset({"tabel": [1]}, 0), r"rows\['tabel'\] matches no parameter"),
         (reset({"table": [1]}, {"bias": 0}), "values has none for them"),
-        (reset([1], np.ones((1, 3))), r"params\['bias'\] needs a scalar, or the shape \(1,\)"),
+        (reset({"bias": [1]}, np.ones((1, 3))), r"\['bias'\] needs a scalar, or the shape \(1,\)"),
+        (jax.jit(reset([1], 0)), r"both params\['bias'\] and params\['head'\].*Say which"),
+        (reset({"table": np.broadcast_to(1, 2**31)}, 0), "2147483648 ids in rows, but at most"),
         (reset({"table": [1]}, 0, height=9), "call grow_state first"),
         (reset({"table": [1]}, 0, FLAT), "does not hold a row for each row"),
         (grow(FLAT, 9), "does not hold a row for each row"),
