@@ -1,13 +1,14 @@
 """The four layers without their framework: what tables they have, and what a call does.
 
-A framework's layer holds the options as attributes and supplies `_table`.
+A framework's layer holds the options as attributes and supplies `_table` and `_held_names`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, overload
 
 from jax_embag._base.types import AnyArray, Array, ArrayInput, DType, DTypeLike
 from jax_embag._formats.bags import Bags
+from jax_embag._formats.stack_names import without_digest
 from jax_embag._formats.tables import TableInput, as_any_table, as_looked_up
 from jax_embag._layers import sources, specs
 from jax_embag._layers.sources import Initializer, TableName
@@ -19,7 +20,7 @@ from jax_embag._layers.specs import (
     TableSpec,
     parameter_name,
 )
-from jax_embag._layers.storage import Stacks
+from jax_embag._layers.storage import OTHER_TABLES, Stacks
 from jax_embag._layers.table_stack import TableStack
 from jax_embag._ops.embedding import embedding
 from jax_embag._ops.embedding_bag import embedding_bag
@@ -47,10 +48,29 @@ class Layer:
         """The parameter of this name."""
         raise NotImplementedError
 
+    def _held_names(self) -> Iterable[str]:
+        """The names of all that the layer holds, which a checkpoint may have added to."""
+        raise NotImplementedError
+
     def _layout(self) -> Layout:
         raise NotImplementedError
 
-    def _stacks(self) -> Stacks[Any] | None:
+    def _separate_name(self, table: TableName) -> str:
+        """The parameter that holds this table if it is not stacked."""
+        return parameter_name(table)
+
+    def _check_held(self) -> None:
+        """Refuses tables that the layer would never read, since their checkpoint would be lost."""
+        stacks, apart = self._stacks(), {*map(self._separate_name, self._layout())}
+        own = stacks.shapes.keys() if stacks else apart
+        if strays := [
+            x for x in self._held_names() if x not in own and (x in apart or without_digest(x))
+        ]:
+            raise ValueError(
+                f"The layer holds {strays}, but its tables are in {sorted(own)}. {OTHER_TABLES}"
+            )
+
+    def _stacks(self) -> Stacks | None:
         """None if each table is a parameter of its own."""
         return None
 
@@ -82,8 +102,8 @@ class Layer:
         if stacks := self._stacks():
             members, shapes = stacks.members, stacks.shapes
         else:
-            members = {parameter_name(name): [name] for name in tables}
-            shapes = {parameter_name(name): table.shape for name, table in tables.items()}
+            members = {self._separate_name(name): [name] for name in tables}
+            shapes = {self._separate_name(name): table.shape for name, table in tables.items()}
         return {
             name: (
                 sources.initializer_of(embedding_init, [tables[x] for x in own]),
@@ -107,6 +127,11 @@ class _SingleTable(Layer):
         """
         table = as_any_table(embeddings, "embeddings")
         return cls._from_tables({None: table}, *table.shape, **options)
+
+    @property
+    def tables(self) -> Mapping[str, TableSpec]:
+        """`{"embedding": TableSpec}`, as `migrate_tables` takes it."""
+        return {SINGLE: TableSpec(self.num_embeddings, self.features, getattr(self, "mode", "sum"))}
 
     def _layout(self) -> Layout:
         return {None: (specs.table_shape(self.num_embeddings, self.features), {})}
@@ -156,18 +181,20 @@ class EmbeddingLayer(_SingleTable):
 class _ManyTables(Layer):
     stacked: bool = False  # The default serves NNX layers that were pickled without it.
 
-    def _stacks(self) -> Stacks[Any] | None:
+    def _stacks(self) -> Stacks | None:
         if not flag(self.stacked, "stacked"):
             return None
         return Stacks({name: shape for name, (shape, _) in self._layout().items()})
 
-    def _stored(self, stacks: Stacks[Any]) -> dict[str, Array]:
+    def _stored(self, stacks: Stacks) -> dict[str, Array]:
+        self._check_held()
         return {name: self._table(name) for name in stacks.shapes}
 
     def _tables(self) -> dict[TableName, Array]:
         if stacks := self._stacks():
             return stacks.unstack(self._stored(stacks))
-        return {name: self._table(parameter_name(name)) for name in self._layout()}
+        self._check_held()
+        return {name: self._table(self._separate_name(name)) for name in self._layout()}
 
 
 class MultiEmbeddingLayer(_ManyTables):
@@ -180,14 +207,21 @@ class MultiEmbeddingLayer(_ManyTables):
         if not (stacks := self._stacks()):
             return multi_embedding([*self._tables().values()], indices, **self._options())
         params, options = stacks.checked(self._stored(stacks)), check_options(0, **self._options())
-        return look_up_in_stacks(params, [*stacks.places.values()], indices, options)
+        places = [stacks.places[name] for name in self._layout()]
+        return look_up_in_stacks(params, places, indices, options)
+
+    @property
+    def tables(self) -> Mapping[str, TableSpec]:
+        """`{"0000": TableSpec, "0001": ...}` for the fields, as `migrate_tables` takes it."""
+        return {name: TableSpec(*shape) for name, (shape, _) in self._layout().items()}
 
     @classmethod
     def from_pretrained(cls, embeddings: Sequence[TableInput], **options: object) -> Self:
         """A layer that starts from copies of a list of arrays or PyTorch tensors."""
         arrays = as_tables(embeddings, "embeddings", as_any_table)
         sizes = zip(*(x.shape for x in arrays), strict=True)
-        return cls._from_tables(dict(enumerate(arrays)), *sizes, **options)
+        named = dict(zip(specs.field_names(len(arrays)), arrays, strict=True))
+        return cls._from_tables(named, *sizes, **options)
 
     @classmethod
     def from_packed(
@@ -211,7 +245,11 @@ class MultiEmbeddingLayer(_ManyTables):
 
     def _layout(self) -> Layout:
         shapes = specs.field_shapes(self.embedding_sizes, self.embedding_dims)
-        return {field: (shape, {}) for field, shape in enumerate(shapes)}
+        names = specs.field_names(len(shapes))
+        return {name: (shape, {}) for name, shape in zip(names, shapes, strict=True)}
+
+    def _separate_name(self, table: TableName) -> str:
+        return parameter_name(int(table))
 
 
 class CollectionLayer(_ManyTables):
@@ -236,6 +274,7 @@ class CollectionLayer(_ManyTables):
         if stacks := self._stacks():
             stack = TableStack(self.tables)
             return stack.lookup(self._stored(stacks), features, concatenate=concatenate, **options)
+        self._check_held()
         owners, readers = specs.tables_of_features(self.tables), {}
         params: dict[str, AnyArray] = {}
         for feature in feature_names(features, owners):

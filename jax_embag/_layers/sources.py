@@ -18,7 +18,7 @@ from jax_embag._layers.storage import stack_rows, wants_huge_pages
 from jax_embag._validation.arrays import as_table, as_tables, describe
 
 Initializer = Function
-# A collection's table, a `MultiEmbedding`'s field, or None in a layer with one table.
+# A table's name, or None in a layer with one table.
 TableName = Any
 
 

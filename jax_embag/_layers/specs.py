@@ -4,7 +4,7 @@ Checkpoints hold these names, so they must never change.
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 from jax_embag._base.limits import check_limits
@@ -24,9 +24,10 @@ def parameter_name(table: int | str | None) -> str:
     return SINGLE if table is None else f"{SINGLE}_{table}"
 
 
-def stack_name(width: int) -> str:
-    """The parameter that holds all the stacked tables of one width."""
-    return f"{SINGLE}_stack_{width}"
+def field_names(count: int) -> list[str]:
+    """The names of a `MultiEmbedding`'s tables, which sort in the order of its fields."""
+    digits = max(4, len(str(count - 1)))
+    return [f"{field:0{digits}}" for field in range(count)]
 
 
 def table_shape(
@@ -45,6 +46,9 @@ def field_shapes(
         raise TypeError(
             f"embedding_sizes must list each table's rows, but got {embedding_sizes!r}."
         )
+    for given in (embedding_sizes, embedding_dims):
+        if _is_list(given) and isinstance(given, Sized):
+            check_limits(num_ids=len(given), context=" in a sample, one for each table")
     sizes = list(embedding_sizes)
     widths: Any = embedding_dims if _is_list(embedding_dims) else [embedding_dims] * len(sizes)
     dims = list(widths)
@@ -53,10 +57,12 @@ def field_shapes(
             f"embedding_sizes has {len(sizes)} entries and embedding_dims {len(dims)}, but each "
             "needs one for every table, and there must be a table."
         )
-    return [
+    shapes = [
         table_shape(rows, width, (f"embedding_sizes[{f}]", f"embedding_dims[{f}]"))
         for f, (rows, width) in enumerate(zip(sizes, dims, strict=True))
     ]
+    check_limits(width=sum(width for _, width in shapes), context=", the sum of embedding_dims")
+    return shapes
 
 
 def field_sizes(

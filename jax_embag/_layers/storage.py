@@ -1,8 +1,7 @@
 """Which parameter holds each of a layer's tables, and how tables move into and out of stacks."""
 
-import collections
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 
@@ -11,22 +10,26 @@ from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import canonical, common_type
 from jax_embag._base.types import AnyArray, Array
 from jax_embag._formats.quantized import QuantizedTable
+from jax_embag._formats.stack_names import stack_name, without_digest
 from jax_embag._formats.tables import TableInput, as_looked_up
-from jax_embag._layers.specs import Shape, stack_name
+from jax_embag._layers.specs import Shape
 from jax_embag._ops.joined import Place
 from jax_embag._primitives.stack_tables import stack_tables
 from jax_embag._sharding import mesh as meshes
 from jax_embag._validation.arrays import as_array, describe, is_traced
-
-Name = TypeVar("Name", str, int)
 
 # A stack's height is a multiple of this, so that its rows can be sharded. Checkpoints depend on it.
 _HEIGHT_MULTIPLE = 128
 # The CPU kernels ask for huge pages only for arrays of at least this size.
 _HUGE_PAGE_BYTES = 4 << 20
 
+OTHER_TABLES = (
+    "A stack's name stands for the names and heights of its tables. Move a checkpoint of other "
+    "tables, or one whose stacks have no digest, into new parameters with migrate_tables."
+)
 
-class Stacks(Generic[Name]):
+
+class Stacks:
     """Lays the tables of each width end to end, in the order of their sorted names.
 
     Attributes:
@@ -35,17 +38,21 @@ class Stacks(Generic[Name]):
         shapes: each stack's shape.
     """
 
-    def __init__(self, tables: Mapping[Name, Shape]) -> None:
-        self.places: dict[Name, Place] = {}
-        self.members: dict[str, list[Name]] = {}
-        used: collections.Counter[int] = collections.Counter()
+    def __init__(self, tables: Mapping[str, Shape]) -> None:
+        by_width: dict[int, dict[str, int]] = {}
         for name, (height, width) in sorted(tables.items()):
-            self.places[name] = Place(stack_name(width), used[width], height)
-            self.members.setdefault(stack_name(width), []).append(name)
-            used[width] += height
-        self.shapes = {stack_name(w): (n + -n % _HEIGHT_MULTIPLE, w) for w, n in used.items()}
-        for parameter, (height, _) in self.shapes.items():
-            check_limits(num_rows=height, context=f" in {parameter}")
+            by_width.setdefault(width, {})[name] = height
+        self.places: dict[str, Place] = {}
+        self.members: dict[str, list[str]] = {}
+        self.shapes: dict[str, Shape] = {}
+        for width, heights in by_width.items():
+            parameter, used = stack_name(width, heights), 0
+            for name, height in heights.items():
+                self.places[name] = Place(parameter, used, height)
+                used += height
+            self.members[parameter] = list(heights)
+            self.shapes[parameter] = used + -used % _HEIGHT_MULTIPLE, width
+            check_limits(num_rows=self.shapes[parameter][0], context=f" in {parameter}")
 
     def checked(self, params: Mapping[str, TableInput]) -> dict[str, AnyArray]:
         """The stacks as tables. One of another shape would give the rows of the wrong tables."""
@@ -56,11 +63,11 @@ class Stacks(Generic[Name]):
             if stack.shape != self.shapes[name]:
                 raise ValueError(
                     f"{name} is {describe(stack)}, but its tables take {self.shapes[name]}. To "
-                    "resize a table, unstack with the old TableStack and stack with a new one."
+                    "resize a table, change its TableSpec and call migrate_tables."
                 )
         return stacks
 
-    def stack(self, tables: Mapping[Name, TableInput]) -> dict[str, Array]:
+    def stack(self, tables: Mapping[str, TableInput]) -> dict[str, Array]:
         _require_keys(tables, self.places, "tables", only=True)
         stacks = {}
         for parameter, names in self.members.items():
@@ -76,8 +83,8 @@ class Stacks(Generic[Name]):
             stacks[parameter] = stack_rows(arrays, self.shapes[parameter][0])
         return stacks
 
-    def unstack(self, params: Mapping[str, TableInput]) -> dict[Name, Array]:
-        tables: dict[Name, Array] = {}
+    def unstack(self, params: Mapping[str, TableInput]) -> dict[str, Array]:
+        tables: dict[str, Array] = {}
         for parameter in _require_keys(params, self.shapes, "params"):
             stack = _with_rows(params[parameter], parameter, self.shapes[parameter][0])
             names = self.members[parameter]
@@ -89,13 +96,14 @@ class Stacks(Generic[Name]):
 
 
 def _require_keys(
-    given: Mapping[Name, object], wanted: Mapping[Name, object], what: str, only: bool = False
-) -> list[Name]:
+    given: Mapping[str, object], wanted: Mapping[str, object], what: str, only: bool = False
+) -> list[str]:
     # NNX's State is no dict, but it is a Mapping.
     if not isinstance(given, Mapping):
         raise TypeError(f"{what} must be a dict of arrays, but got {type(given).__name__}.")
     if missing := [name for name in wanted if name not in given]:
-        raise ValueError(f"{what} lacks {missing}. It has {list(given)}.")
+        hint = f" {OTHER_TABLES}" if without_digest(missing[0]) else ""
+        raise ValueError(f"{what} lacks {missing}. It has {list(given)}.{hint}")
     if only and (unknown := [name for name in given if name not in wanted]):
         raise ValueError(
             f"{what} has {unknown}, which would be lost: the tables are {list(wanted)}."

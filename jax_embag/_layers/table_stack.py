@@ -17,8 +17,9 @@ class TableStack:
     """Stores the tables of each width as one array, so that a step costs no more for many tables.
 
     It describes the tables and holds no array. It hashes, so it can be a static argument of `jit`.
-    The array for width D is named `embedding_stack_D`. Its tables lie in the order of their sorted
-    names, and rows of zeros make its height a multiple of 128.
+    The array for width D is named `embedding_stack_D_<digest>`, where the digest stands for the
+    names and heights of its tables. They lie in the order of their sorted names, and rows of zeros
+    make the array's height a multiple of 128.
 
     Args:
         tables: `{name: TableSpec}`.
@@ -28,8 +29,9 @@ class TableStack:
         >>> import jax_embag as je
         >>> stack = je.TableStack({"user": je.TableSpec(3, 1), "item": je.TableSpec(2, 1)})
         >>> params = stack.stack({"user": jnp.ones((3, 1)), "item": jnp.array([[10.0], [20.0]])})
-        >>> params["embedding_stack_1"].shape, stack.locate("user")
-        ((128, 1), ('embedding_stack_1', 2))
+        >>> name, first_row = stack.locate("user")
+        >>> name, params[name].shape, first_row
+        ('embedding_stack_1_b05d7009', (128, 1), 2)
         >>> stack.lookup(params, {"user": [[2]], "item": [[0, 1]]}, concatenate=True).tolist()
         [[30.0, 1.0]]
     """

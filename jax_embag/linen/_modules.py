@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -45,6 +45,8 @@ class _Module(base.Layer, nn.Module):
     def _from_tables(
         cls, arrays: Mapping[TableName, AnyArray], *sizes: object, **options: Any
     ) -> Self:
+        # This module is thrown away. It refuses bad sizes before anything is copied.
+        super()._from_tables(arrays, *sizes, **options | {"parent": None})
         # `init` reads the tables later, by when the caller may have changed or donated them.
         dtype = options.get("param_dtype")
         dtype = None if dtype is None else float_type(dtype, "param_dtype")
@@ -55,6 +57,7 @@ class _Module(base.Layer, nn.Module):
         return super()._from_tables(copies, *sizes, **options)
 
     def setup(self) -> None:
+        self._check_held()
         for name, (initialize, shape, dtype) in self._parameters(self.embedding_init).items():
             # Flax traces the initializer of an existing parameter too, only to check its shape.
             if self.has_variable("params", name):
@@ -64,6 +67,9 @@ class _Module(base.Layer, nn.Module):
     def _table(self, name: str) -> Array:
         table: Array = getattr(self, name)
         return table
+
+    def _held_names(self) -> Iterable[str]:
+        return self.variables.get("params", {})
 
 
 class _RowOptions(_Module):
@@ -115,7 +121,7 @@ class Embedding(base.EmbeddingLayer, _RowOptions):
 class MultiEmbedding(base.MultiEmbeddingLayer, _Module):
     """Tables `embedding_0`, `embedding_1`, ..., and `jax_embag.multi_embedding` over them.
 
-    With `stacked=True`, the tables of each width are one parameter, `embedding_stack_<width>`.
+    With `stacked=True`, the tables are stored as `jax_embag.TableStack(layer.tables)` stores them.
     For the packed matrix, call `layer.apply(variables, method="to_packed")`.
 
     Examples:

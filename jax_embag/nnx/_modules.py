@@ -1,6 +1,6 @@
 """The layers as NNX modules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -20,13 +20,22 @@ class _Module(base.Layer, nnx.Module):
         for name, value in attributes.items():
             setattr(self, name, value)
         for name, (initialize, shape, dtype) in self._parameters(embedding_init).items():
-            setattr(self, name, nnx.Param(initialize(rngs.params(), shape, dtype)))
+            metadata: dict[str, Any] = {"stack": name} if self._stacks() else {}
+            setattr(self, name, nnx.Param(initialize(rngs.params(), shape, dtype), **metadata))
 
     def _table(self, name: str) -> Array:
         variable = getattr(self, name)
         is_quantized = isinstance(variable.get_value(), QuantizedTable)
         table: Array = variable.get_value() if is_quantized else variable[...]
         return table
+
+    def _held_names(self) -> Iterable[str]:
+        # `nnx.update` adds an attribute for each name that it does not know. `nnx.merge` ignores
+        # names, so a stack's variable carries its own.
+        for name, value in vars(self).items():
+            yield (
+                value.get_metadata().get("stack", name) if isinstance(value, nnx.Variable) else name
+            )
 
     @classmethod
     def _from_tables(
@@ -116,8 +125,8 @@ class MultiEmbedding(base.MultiEmbeddingLayer, _Module):
     Args:
         embedding_sizes: each table's rows.
         embedding_dims: each table's width, or one width for all.
-        stacked: stores the tables of each width as one parameter, `embedding_stack_<width>`, in the
-            order of their fields. For the rest, see `EmbeddingBag`.
+        stacked: stores the tables of each width as one parameter, in the order of their fields, as
+            `jax_embag.TableStack(layer.tables)` does. For the rest, see `EmbeddingBag`.
 
     Examples:
         >>> from flax import nnx

@@ -11,9 +11,10 @@ import optax
 from jax_embag._base import compat, rounding
 from jax_embag._base.promotion import is_integer
 from jax_embag._base.types import Array
+from jax_embag._formats.stack_names import without_digest
 from jax_embag._sparse.sparse_rows import with_seed
 from jax_embag._validation.scalars import integer
-from jax_embag.optim import _leaves
+from jax_embag.optim import _leaves, _paths
 from jax_embag.optim._leaves import Params, Updates
 
 
@@ -42,6 +43,19 @@ def _rounded_step(step: Array, param: Array, seed: Array) -> Array:
     new = rounding.add_stochastically(param.reshape(shape), wide.reshape(shape), rows, seed)
     difference = new.reshape(param.shape).astype(np.float32) - param.astype(np.float32)
     return jnp.where(jnp.isfinite(param), difference, wide)
+
+
+def _draw_order(updates: Updates) -> list[int]:
+    """The leaves' positions, with a layer's stacks in the order of their names without digests.
+
+    A digest puts `embedding_stack_10` before `embedding_stack_1`, which would swap their draws.
+    """
+    keys, firsts = [], dict[_paths.Path, int]()
+    for i, (path, _) in enumerate(jax.tree.leaves_with_path(updates, _leaves.is_sparse)):
+        names = _paths.names_of(path)
+        stacks = [(names[:j], x) for j, x in enumerate(map(without_digest, names)) if x]
+        keys.append((firsts.setdefault(stacks[0][0], i), stacks[0][1]) if stacks else (i, ""))
+    return sorted(range(len(keys)), key=keys.__getitem__)
 
 
 def stochastic_rounding(seed: int | Array) -> optax.GradientTransformation:
@@ -76,14 +90,15 @@ def stochastic_rounding(seed: int | Array) -> optax.GradientTransformation:
         steps, tree = compat.flatten(updates, is_leaf=_leaves.is_sparse)
         targets = steps if params is None else tree.flatten_up_to(params)
         step_seed = rounding.draw(rounding.draw(bits, 0), state.step)
-        for i, (step, target) in enumerate(zip(list(steps), targets, strict=True)):
+        for number, i in enumerate(_draw_order(updates)):
+            step, target = steps[i], targets[i]
             is_narrow = _leaves.type_of(target) in (jnp.bfloat16, jnp.float16)
             # Without the parameters, a float32 update may yet be meant for a 16-bit table.
             if _leaves.is_sparse(step) and (is_narrow or params is None):
-                steps[i] = with_seed(step, rounding.draw(step_seed, i))
+                steps[i] = with_seed(step, rounding.draw(step_seed, number))
             elif is_narrow:
                 _leaves.require_params(params, "stochastic_rounding")
-                steps[i] = _rounded_step(step, target, rounding.draw(step_seed, i))
+                steps[i] = _rounded_step(step, target, rounding.draw(step_seed, number))
         return tree.unflatten(steps), StochasticRoundingState(state.step + 1)
 
     return optax.GradientTransformationExtraArgs(

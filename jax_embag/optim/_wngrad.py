@@ -4,19 +4,70 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jax_embag import tree as sparse_tree
-from jax_embag._base.types import Array, PyTree
+from jax_embag._base.types import Array, PyTree, Shape
+from jax_embag._formats import segments
+from jax_embag._formats.bag_csr import BagCSR
+from jax_embag._formats.stack_names import table_heights
+from jax_embag._primitives.pool import pool
+from jax_embag._sharding import mesh as meshes
+from jax_embag._sparse.sparse_rows import SparseRows, runs_of, with_runs
 from jax_embag._validation.scalars import hyperparameter
-from jax_embag.optim import _leaves, _parts
+from jax_embag.optim import _leaves, _parts, _paths
 from jax_embag.optim._leaves import Leaf, Params, Updates
+from jax_embag.optim._paths import Path
 
 
 class ScaleByWngradState(NamedTuple):
-    """`b` has a scalar for each parameter, in at least float32 and without Flax's boxes."""
+    """`b` has a scalar for each parameter, in at least float32 and without Flax's boxes.
+
+    For a stack it has a vector, with a number for each table.
+    """
 
     b: PyTree
+
+
+def _stacked_heights(path: Path) -> Shape | None:
+    return next(filter(None, map(table_heights, _paths.names_of(path))), None)
+
+
+def _bags_of_tables(stack: Leaf, heights: Shape) -> BagCSR:
+    """A bag for each table, which lists the positions of its rows, or of its runs."""
+    bounds, size = jnp.asarray(np.cumsum([0, *heights]), np.uint32), stack.shape[0]
+    if size < sum(heights):
+        raise ValueError(f"A stack's gradient has {size} rows, but its tables have {heights}.")
+    if isinstance(stack, SparseRows):
+        runs = runs_of(stack)
+        shards, own = runs.count.size, np.uint32(size // runs.count.size)
+        rows = meshes.replicate(jnp.where(runs.in_use(), runs.rows, own)).reshape(shards, -1)
+        rows += own * jnp.arange(shards, dtype=np.uint32)[:, None]  # Each shard counts from 0.
+        bounds, size = jnp.searchsorted(rows.ravel(), bounds), rows.size
+    ids = jnp.arange(size, dtype=np.int32)
+    return BagCSR(ids=ids, offsets=bounds.astype(np.int32), num_rows=size)
+
+
+def _divided_by_row(x: Array, bags: BagCSR, divisors: Array) -> Array:
+    by_row = jnp.expand_dims(segments.spread(bags, divisors), range(1, x.ndim))
+    return x / meshes.reshard(by_row, meshes.explicit_mesh([x]), meshes.spec_of(x)[:1])
+
+
+def _divided_by_table(stack: Leaf, divisors: Array, heights: Shape) -> Leaf:
+    _leaves.check_state(divisors, (len(heights),), stack)
+    bags = _bags_of_tables(stack, heights)
+    if not isinstance(stack, SparseRows):
+        return _divided_by_row(stack, bags, divisors)
+    runs = runs_of(stack)
+    old = jnp.ones_like(runs.rows, divisors.dtype) if runs.run_scales is None else runs.run_scales
+    return with_runs(stack, runs.replace(run_scales=_divided_by_row(old, bags, divisors)))
+
+
+def _growth_by_table(stack: Leaf, divisors: Array, heights: Shape) -> Array:
+    bags, x = _bags_of_tables(stack, heights), _leaves.magnitudes(stack)
+    by_row = (x * _divided_by_row(x, bags, divisors)).sum(range(1, x.ndim))
+    return pool(bags, meshes.replicate(by_row)[:, None], None, dtype=x.dtype)[:, 0]
 
 
 def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransformation:
@@ -34,26 +85,39 @@ def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransfo
         def start(param: Array) -> Array:
             return jnp.full((), initial_accumulator_value, _leaves.wide_type(param))
 
-        return ScaleByWngradState(_leaves.map_unboxed(start, params))
+        def for_each_table(path: Path, b: Array) -> Array:
+            return jnp.full(len(heights), b) if (heights := _stacked_heights(path)) else b
+
+        scalars = _leaves.map_unboxed(start, params)
+        return ScaleByWngradState(jax.tree.map_with_path(for_each_table, scalars))
 
     def divisor(b: Array, leaf: Leaf) -> Array:
         return (b + jnp.asarray(eps, b.dtype)).astype(_leaves.wide_type(leaf))
 
     # In these two, the gradient may still be inside a Flax box.
-    def scaled(b: Array, gradient: PyTree) -> PyTree:
-        return sparse_tree.map(lambda g: _leaves.keeping_zeros(g / divisor(b, g), g), gradient)
+    def scaled(path: Path, b: Array, gradient: PyTree) -> PyTree:
+        def scale(g: Leaf) -> Leaf:
+            if heights := _stacked_heights(path):
+                return _divided_by_table(g, divisor(b, g), heights)
+            return g / divisor(b, g)
 
-    def grown(b: Array, gradient: PyTree) -> PyTree:
-        # g * (g / b) overflows far later than g * g would.
-        parts = map(_leaves.magnitudes, sparse_tree.leaves(gradient))
-        return b + sum(jnp.sum(g * (g / divisor(b, g))).astype(b.dtype) for g in parts)
+        return sparse_tree.map(lambda g: _leaves.keeping_zeros(scale(g), g), gradient)
+
+    def grown(path: Path, b: Array, gradient: PyTree) -> PyTree:
+        def growth(g: Leaf) -> Array:
+            if heights := _stacked_heights(path):
+                return _growth_by_table(g, divisor(b, g), heights)
+            x = _leaves.magnitudes(g)
+            return jnp.sum(x * (x / divisor(b, g)))  # It overflows far later than x * x would.
+
+        return b + sum(growth(g).astype(b.dtype) for g in sparse_tree.leaves(gradient))
 
     def update(
         updates: Updates, state: ScaleByWngradState, params: Params = None
     ) -> tuple[Updates, ScaleByWngradState]:
         updates = _leaves.presorted(updates)
-        steps = jax.tree.map(scaled, state.b, updates)
-        return steps, ScaleByWngradState(jax.tree.map(grown, state.b, updates))
+        steps = jax.tree.map_with_path(scaled, state.b, updates)
+        return steps, ScaleByWngradState(jax.tree.map_with_path(grown, state.b, updates))
 
     return optax.GradientTransformation(init, update)
 
@@ -95,6 +159,7 @@ def wngrad(
 
     Both lines use the old b. Large gradients raise b, so it stays finite where SGD diverges.
     A `SparseRows` gradient gives the same values as its dense form, and the update stays sparse.
+    Each table of a stack has a b of its own, so stacking changes no step.
 
     Args:
         learning_rate: a number or a schedule. The first step is that of SGD at a rate of

@@ -26,7 +26,7 @@ def test_each_table_is_drawn_with_its_own_shape_key_and_padding(flax):
     layer = flax.build(COLLECTION, SPECS, stacked=True, embedding_init=counting, padding_idx=-1)
     params = flax.params(layer, {})
     shapes = {name: x.shape for name, x in params.items()}
-    assert shapes == {"embedding_stack_3": (128, 3), "embedding_stack_4": (128, 4)}
+    assert shapes == {STACK.locate("tag")[0]: (128, 3), STACK.locate("user")[0]: (128, 4)}
     tables = flax.apply(layer, params, method="to_tables")
     jax.tree.map(assert_equal, STACK.stack(tables), dict(params))
     for name, table in tables.items():
@@ -63,7 +63,8 @@ def test_multi_embedding_stacks_its_fields_in_order(path, flax, rng, out_of_rang
     ids = rng.integers(-1, 4, (2, 3, 12))
     layer = make(tables, stacked=True, out_of_range=out_of_range)
     params = flax.params(layer, ids * 0)
-    assert_equal(params["embedding_stack_2"][:34], np.vstack(tables[2::3]))
+    name, _ = je.TableStack(layer.tables).locate("0002")
+    assert_equal(params[name][:34], np.vstack(tables[2::3]))
 
     def run(lookup, params):
         rows, pull_back = jax.vjp(lambda params: jax.jit(lookup)(params, ids), params)
@@ -101,6 +102,16 @@ def test_keyed_bags_in_many_separate_tables_warn():
     with pytest.warns(UserWarning, match="16 separate tables .* stacked=True") as caught:
         jax.eval_shape(lambda x: je.nnx.EmbeddingBagCollection(specs, rngs=nnx.Rngs(0))(x), bags)
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dims"), [([1, 1], 2**30), (range(1, 2**31 + 1), 1), ([1], range(2**31))]
+)
+def test_a_multi_embedding_past_the_limits_allocates_nothing(flax, sizes, dims):
+    with pytest.raises(ValueError, match="at most"):
+        flax.build("MultiEmbedding", sizes, dims)
+    with pytest.raises(ValueError, match="at most"):
+        flax.module.MultiEmbedding.from_pretrained([np.broadcast_to(T[0, 0], (1, 2**30))] * 2)
 
 
 def test_stacked_must_be_a_flag():

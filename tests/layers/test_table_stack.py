@@ -20,7 +20,7 @@ from tests.layers.models import (
     loss_of,
     one_by_one,
 )
-from tests.sparse.support import checked_gradient, is_sparse, make_step, train
+from tests.sparse.support import checked_gradient, is_sparse, make_step
 from tests.support import (
     T,
     assert_close,
@@ -33,6 +33,7 @@ from tests.support import (
 )
 
 PAIR = je.TableStack({"a": je.TableSpec(2, 2), "b": je.TableSpec(3, 2)})
+PAIR_NAME, _ = PAIR.locate("a")
 PAIR_TABLES = {"a": T[:2], "b": T[2:]}
 
 
@@ -54,13 +55,10 @@ def test_the_stored_layout():
     tables = {"a": T[:2], "b": np.full((127, 2), 7, "f4"), "c": np.ones((128, 1), "f4")}
     stack = je.TableStack(specs)
     params = stack.stack(tables)
-    assert_equal(params["embedding_stack_2"], np.vstack([T[:2], tables["b"], np.zeros((127, 2))]))
-    assert_equal(params["embedding_stack_1"], tables["c"])
-    assert [stack.locate(name) for name in "abc"] == [
-        ("embedding_stack_2", 0),
-        ("embedding_stack_2", 2),
-        ("embedding_stack_1", 0),
-    ]
+    wide, narrow = "embedding_stack_2_fd2eaa9b", "embedding_stack_1_0c27e5d8"
+    assert_equal(params[wide], np.vstack([T[:2], tables["b"], np.zeros((127, 2))]))
+    assert_equal(params[narrow], tables["c"])
+    assert [stack.locate(name) for name in "abc"] == [(wide, 0), (wide, 2), (narrow, 0)]
     jax.tree.map(assert_equal, stack.unstack(params | {"head": T}), tables)
     reordered = je.TableStack(dict(sorted(specs.items())))
     assert (stack, hash(stack)) == (reordered, hash(reordered))
@@ -186,14 +184,15 @@ def test_a_converted_checkpoint_trains_on_as_it_would_have(path, rng, tx):
     assert_trees_close(got, converted(step(*saved, batches[1])))
 
 
-def test_wngrad_keeps_one_b_for_a_stack():
-    def loss(params, ids):
-        return PAIR.lookup(params, {"a": ids, "b": ids}, concatenate=True).sum()
+def test_the_digest_is_frozen_and_tells_tables_apart():
+    def name(heights, **options):
+        specs = {table: je.TableSpec(rows, 4, **options) for table, rows in heights.items()}
+        return je.TableStack(specs).locate(min(heights))[0]
 
-    tx, batches = je.optim.wngrad(1.0, 2.0, eps=0), [np.array([[1]])]
-    params, state = train(loss, tx, PAIR.stack(PAIR_TABLES), batches)
-    assert_equal(params["embedding_stack_2"][:5], T - np.c_[[0, 0.5, 0, 0.5, 0]])
-    assert [x for x in jax.tree.leaves(state) if x.dtype == "float32"] == [2 + 4 / 2]
+    assert name({"b": 50, "a": 100}, mode="max") == "embedding_stack_4_a813b40b"
+    assert name({'café "1"': 7}) == "embedding_stack_4_5780b26a"
+    alike = {"a": 11}, {"a1": 1}, {"a": 1, "b": 1}, {'a",1],["b': 1}, {"a": 1, "B": 1}
+    assert len({*map(name, alike)}) == len(alike)
 
 
 @pytest.mark.parametrize("form", ["fixed", "ragged", "keyed"])
@@ -210,7 +209,7 @@ def test_an_id_outside_its_table_never_reads_another(path, form, bad):
     lookup = functools.partial(PAIR.lookup, concatenate=True)
     rows, pull_back = jax.vjp(lambda params: jax.jit(lookup)(params, given), params)
     assert_equal(rows, [[2, 20, 3, 30], [np.nan, np.nan, 5, 50]])
-    assert_equal(pull_back(jnp.ones((2, 4)))[0]["embedding_stack_2"][:6, 0], [0, 1, 1, 0, 1, 0])
+    assert_equal(pull_back(jnp.ones((2, 4)))[0][PAIR_NAME][:6, 0], [0, 1, 1, 0, 1, 0])
     error, _ = jax.jit(checkify.checkify(lookup))(params, given)
     assert f"is {bad}, but the table has 2 rows" in error.get()
 
@@ -252,7 +251,8 @@ def test_results_come_in_the_order_of_the_features():
     assert PAIR.lookup(params, {}) == {}
 
 
-PARAMS = {"embedding_stack_2": np.zeros((128, 2), "f4")}
+PARAMS = {PAIR_NAME: np.zeros((128, 2), "f4")}
+UNNAMED = {"embedding_stack_2": PARAMS[PAIR_NAME]}
 ODD = je.KeyedBags(["a", "b"], je.Bags([0], [0, 1]))
 HUGE = {name: je.TableSpec(2**30, 1) for name in "ab"}
 
@@ -265,10 +265,12 @@ HUGE = {name: je.TableSpec(2**30, 1) for name in "ab"}
         (lambda: PAIR.stack({"a": T, "b": T[2:]}), ValueError, "'a' must have 2 rows"),
         (lambda: PAIR.stack({"a": T[:2, 0], "b": T[2:]}), ValueError, "rows must be alike"),
         (lambda: PAIR.stack([T]), TypeError, "must be a dict of arrays"),
-        (lambda: PAIR.unstack({"embedding_stack_2": T}), ValueError, "must have 128 rows"),
+        (lambda: PAIR.unstack({PAIR_NAME: T}), ValueError, "must have 128 rows"),
         (lambda: PAIR.locate("c"), ValueError, "no table 'c'"),
-        (lambda: PAIR.lookup(PAIR_TABLES, {}), ValueError, r"lacks \['embedding_stack_2'\]"),
-        (lambda: PAIR.lookup({"embedding_stack_2": T}, {}), ValueError, "To resize a table"),
+        (lambda: PAIR.lookup(PAIR_TABLES, {}), ValueError, r"lacks \['embedding_stack_2_"),
+        (lambda: PAIR.lookup(UNNAMED, {}), ValueError, "migrate_tables"),
+        (lambda: PAIR.unstack(UNNAMED), ValueError, "migrate_tables"),
+        (lambda: PAIR.lookup({PAIR_NAME: T}, {}), ValueError, "To resize a table"),
         (lambda: PAIR.lookup(PARAMS, {"c": [[0]]}), ValueError, "No table serves the feature 'c'"),
         (lambda: PAIR.lookup(PARAMS, [[0]]), TypeError, "a dict of Bags or ids, or a KeyedBags"),
         (lambda: PAIR.lookup(PARAMS, {}, mode="max"), TypeError, "mode is in its TableSpec"),

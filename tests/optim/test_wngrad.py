@@ -7,6 +7,8 @@ import optax
 import pytest
 
 import jax_embag as je
+from tests.sharding.support import Placement
+from tests.sparse.support import train
 from tests.support import FLOATS, assert_close, assert_equal, assert_trees_close, x64_for
 
 
@@ -140,3 +142,51 @@ def test_the_arguments_of_update(tx):
     for dtype in (np.int32, np.complex64, jax.dtypes.float0):
         with pytest.raises(TypeError, match="needs float gradients"):
             tx.update(np.zeros(2, dtype), tx.init(G[0]))
+
+
+# On four devices, the second table lies in three shards and the padding fills most of the last.
+STACK = je.TableStack({"a": je.TableSpec(20, 4), "b": je.TableSpec(70, 4), "c": je.TableSpec(9, 4)})
+TABLES = {"a": np.ones((20, 4), "f4"), "b": np.ones((70, 4), "f4"), "c": np.ones((9, 4), "f4")}
+BATCHES = [{"a": np.array([[19, 0]]), "b": np.array([[0, 69, 40, 40]])}] * 2
+
+
+def assert_steps_as_separate_tables(grad, place=lambda x: x):
+    def total(rows):
+        return 10 * rows["a"].sum() + (rows["b"] ** 2).sum()
+
+    def apart(tables, ids):
+        return total(
+            {name: je.embedding_bag(tables[name], x, mode="sum") for name, x in ids.items()}
+        )
+
+    tx = optax.chain(je.optim.clip_by_global_norm(20.0), je.optim.wngrad(0.1, 1.0))
+    want, want_state = train(apart, tx, TABLES, BATCHES, jax.grad)
+    params = place(STACK.stack(TABLES))
+    got, state = train(lambda *args: total(STACK.lookup(*args)), tx, params, BATCHES, grad)
+    assert_trees_close(STACK.unstack(got), want)
+    assert_close(*state[1][0].b.values(), list(want_state[1][0].b.values()))
+
+
+@pytest.mark.parametrize("grad", [je.sparse_grad, jax.grad])
+def test_each_table_of_a_stack_has_its_own_b(path, grad):
+    assert_steps_as_separate_tables(grad)
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind", "grad"),
+    [
+        ("rows", "explicit", je.sparse_grad),
+        ("rows", "auto", je.sparse_grad),
+        ("rows and columns", "explicit", je.sparse_grad),
+        ("rows and columns", "explicit", jax.grad),
+    ],
+)
+def test_a_sharded_stack(layout, kind, grad):
+    place = Placement(layout, kind)
+    with jax.set_mesh(place.mesh):
+        assert_steps_as_separate_tables(grad, place.table)
+
+
+def test_a_stack_of_unknown_tables_is_refused():
+    with pytest.raises(ValueError, match="tables of embedding_stack_4_00000000 are unknown"):
+        je.optim.wngrad(0.1).init({"embedding_stack_4_00000000": jnp.ones((128, 4))})

@@ -120,7 +120,7 @@ def test_stacks(rng, path):
     keyed = je.pack_features({"a": [[4, 1], []], "b": [[6], [0, 2]], "c": [[3], [1]]})
 
     params = stack.stack(tables)
-    assert params["embedding_stack_6"].shape == (128, 6)
+    assert params[stack.locate("a")[0]].shape == (128, 6)
     assert_trees_close(*both(stack.lookup, params, stack.stack(floats), keyed))
     jax.tree.map(assert_equal, stack.unstack(params), tables)
     with pytest.raises(ValueError, match="Quantize all of them alike"):

@@ -99,7 +99,7 @@ def test_a_stack_meets_the_bound(form):
         return jnp.sin(stack.lookup(params, features, concatenate=True)).sum()
 
     place, tx = Placement(BY_COLUMNS, "explicit", (8, 1)), optim.rowwise_adagrad(0.1)
-    got = exchange_of(loss, tx, place, {f"embedding_stack_{WIDTH}": zeros()[0]}, features)
+    got = exchange_of(loss, tx, place, {stack.locate("a")[0]: zeros()[0]}, features)
     assert got <= 12 * ids + 8 * bags * WIDTH / 8
 
 

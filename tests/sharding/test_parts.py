@@ -190,8 +190,8 @@ def test_bad_known_input_names_its_part():
     with pytest.raises(IndexError, match=r"In part 1: indices\[2\] is 64"):
         je.embedding_bag(TABLE, bags)
     params = {
-        "embedding_stack_8": np.zeros((256, 8), "f4"),
-        "embedding_stack_4": TABLE[:, :4].repeat(2, 0),
+        STACK.locate("a")[0]: np.zeros((256, 8), "f4"),
+        STACK.locate("c")[0]: TABLE[:, :4].repeat(2, 0),
     }
     lookup = functools.partial(STACK.lookup, params)
     with pytest.raises(IndexError, match=r"In part 1: In the feature 'a': indices\[2\] is 64"):

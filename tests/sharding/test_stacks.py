@@ -87,5 +87,5 @@ def test_unstacked_tables_stay_split_where_their_heights_allow():
     stack = je.TableStack({"even": je.TableSpec(40, 2), "odd": je.TableSpec(7, 2)})
     placement = Placement("rows", "explicit")
     with jax.set_mesh(placement.mesh):
-        tables = stack.unstack(placement.table({"embedding_stack_2": np.ones((128, 2), "f4")}))
+        tables = stack.unstack(placement.table({stack.locate("odd")[0]: np.ones((128, 2), "f4")}))
     assert [x.sharding.shard_shape(x.shape) for x in tables.values()] == [(10, 2), (7, 2)]

@@ -1,0 +1,44 @@
+"""The name of a stack of tables: `embedding_stack_<width>_<digest>`.
+
+Checkpoints hold these names, so the digest of given tables must never change.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+
+_STACK = re.compile(r"(embedding_stack_\d+)(_[0-9a-f]{8})?")
+# An optimizer sees only a parameter's name. A name always stands for the same heights, so no entry
+# goes stale.
+_HEIGHTS: dict[str, tuple[int, ...]] = {}
+
+
+def stack_name(width: int, heights: Mapping[str, int]) -> str:
+    """The parameter that holds these tables, in this order.
+
+    The digest starts the SHA-256 of a JSON list such as `[["a",100],["b",50]]`. Anything more that
+    a table comes to need goes at the end of its own list, so that other tables keep their digests.
+    """
+    text = json.dumps([*heights.items()], separators=(",", ":"))
+    name = f"embedding_stack_{width}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+    _HEIGHTS[name] = tuple(heights.values())
+    return name
+
+
+def without_digest(name: object) -> str | None:
+    """`embedding_stack_<width>`, as older checkpoints have it, or None if it names no stack."""
+    match = _STACK.fullmatch(str(name))
+    return match[1] if match else None
+
+
+def table_heights(name: object) -> tuple[int, ...] | None:
+    """The heights of a stack's tables, or None if the name is not a stack's with a digest."""
+    if without_digest(name) in (None, name):
+        return None
+    if name not in _HEIGHTS:
+        raise ValueError(
+            f"The tables of {name} are unknown. Make its layer or its TableStack first, or move "
+            "it to the present tables with migrate_tables."
+        )
+    return _HEIGHTS[name]
