@@ -43,6 +43,7 @@ nav:
   - Tasks:
       - layers.md
       - many-tables.md
+      - checkpoints.md
       - raw-ids.md
       - serving.md
       - sharding.md

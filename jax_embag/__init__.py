@@ -13,6 +13,8 @@ __path__ = _pkgutil.extend_path(__path__, __name__)
 from jax_embag import optim, tree
 from jax_embag._autodiff.grad import sparse_grad, sparse_value_and_grad
 from jax_embag._autodiff.warning import DenseGradientWarning
+from jax_embag._checkpoints.flax_serialization import register_with_flax as _register_with_flax
+from jax_embag._checkpoints.migrate import migrate_tables
 from jax_embag._ffi.selection import BackendInfo, backend_info, export_checks
 from jax_embag._formats.bags import Bags
 from jax_embag._formats.keyed_bags import KeyedBags
@@ -35,6 +37,8 @@ from jax_embag._sparse.sparse_rows import SparseRows
 # Pickles of `Bags` from release 0.1.0 look for the class under this name.
 _sys.modules[f"{__name__}._bags"] = _sys.modules[Bags.__module__]
 
+_register_with_flax()
+
 __version__ = "0.2.0"
 
 __all__ = [
@@ -54,6 +58,7 @@ __all__ = [
     "embedding_dot",
     "export_checks",
     "hash_ids",
+    "migrate_tables",
     "multi_embedding",
     "multiply",
     "optim",

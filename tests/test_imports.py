@@ -8,7 +8,7 @@ import jax_embag
 # A part may import those before it.
 ORDER = [
     *("_base", "_sharding", "_validation", "_formats", "_ffi", "_primitives", "_ops", "_raw"),
-    *("_sparse", "_autodiff", "_touched_rows", "optim", "_layers", "linen", "nnx"),
+    *("_sparse", "_autodiff", "_touched_rows", "optim", "_layers", "_checkpoints", "linen", "nnx"),
 ]
 
 

@@ -1,0 +1,1 @@
+"""`migrate_tables`, and what `flax.serialization` needs. None of it imports Flax."""
