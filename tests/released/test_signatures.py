@@ -1,4 +1,4 @@
-"""The public interface only grows from that of the release 44e7884."""
+"""The public interface only grows from that of each release."""
 
 import json
 from pathlib import Path
@@ -8,13 +8,13 @@ import pytest
 pytest.importorskip("flax")
 from tests.released.signatures import breaks, public_interface
 
-RELEASED = json.loads((Path(__file__).parent / "format_1" / "signatures.json").read_text("utf-8"))
 
-
-def test_every_released_call_still_fits():
+@pytest.mark.parametrize("folder", ["format_1", "format_2"])
+def test_every_released_call_still_fits(folder):
+    released = json.loads((Path(__file__).parent / folder / "signatures.json").read_text("utf-8"))
     current = public_interface()
-    assert RELEASED.keys() - current.keys() == set()
-    found = {name: breaks(signature, current[name]) for name, signature in RELEASED.items()}
+    assert released.keys() - current.keys() == set()
+    found = {name: breaks(signature, current[name]) for name, signature in released.items()}
     assert {name: faults for name, faults in found.items() if faults} == {}
 
 
