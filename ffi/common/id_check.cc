@@ -14,22 +14,21 @@ namespace {
 
 constexpr size_t kLinesASecond = 3;
 
-IdCheck AsIdCheck(Buffer ids, Buffer offsets, Buffer bounds) {
+IdCheck AsIdCheck(Buffer ids, Buffer offsets, Buffer heights) {
   const auto shape = ids.dimensions(), of_offsets = offsets.dimensions();
   IdCheck check;
   check.wide_ids = ids.element_type() == DataType::S64;
   Require(check.wide_ids || ids.element_type() == DataType::S32, "the ids", "be int32 or int64");
   Require(shape.size() <= kMaxIdAxes && Size(ids) <= kMaxIds, "the ids",
           "have at most 6 axes and 2^31 - 2 elements");
-  Require(
-      bounds.element_type() == ids.element_type() && 0 < Size(bounds) && Size(bounds) <= kMaxIds,
-      "the bounds", "have the ids' type, and a first position");
+  Require(heights.element_type() == ids.element_type() && Size(heights) <= kMaxIds, "the heights",
+          "have the ids' type");
   check.ids = ids.untyped_data();
-  check.bounds = bounds.untyped_data();
+  check.heights = heights.untyped_data();
   check.rank = shape.size();
   std::copy(shape.begin(), shape.end(), check.shape);
   check.num_ids = Size(ids);
-  check.num_tables = Size(bounds) - 1;
+  check.num_tables = Size(heights);
   if (Size(offsets) == 0) return check;
 
   Require(shape.size() > 0 && shape.size() == of_offsets.size() && Size(offsets) <= kMaxRows &&
@@ -60,11 +59,13 @@ std::string Describe(const Fault& fault, bool for_gradient) {
 
 CheckJob MakeCheckJob(const Frame& f) {
   const size_t count = f.in.size() / 3;
-  f.Check(3 * count, 1);
+  f.Check(3 * count + 1, 1);
+  const int32_t* shards = Size(f.in.back()) ? AsInt32(f.in.back(), "the shards", count) : nullptr;
   CheckJob job{{}, f.Attribute<bool>("for_gradient"), AsInt32(f.out[0], "the result", 1)};
   job.checks.reserve(count);
-  for (size_t i = 0; i < 3 * count; i += 3) {
-    job.checks.push_back(AsIdCheck(f.in[i], f.in[i + 1], f.in[i + 2]));
+  for (size_t i = 0; i < count; ++i) {
+    job.checks.push_back(AsIdCheck(f.in[3 * i], f.in[3 * i + 1], f.in[3 * i + 2]));
+    if (shards) job.checks.back().shard = shards + i;
   }
   return job;
 }

@@ -27,8 +27,9 @@ struct Fault {
 struct IdCheck {
   const void* ids = nullptr;
   const int32_t* offsets = nullptr;
-  // Of the ids' type: where this device's shard starts on the first axis, and each table's height.
-  const void* bounds = nullptr;
+  const void* heights = nullptr;  // of the ids' type, one for each table
+  const int32_t* shard =
+      nullptr;  // which slice of the whole first axis this is; null for all of it
   bool wide_ids = false;
   int8_t rank = 0;
   uint32_t shape[kMaxIdAxes] = {};  // of the ids
@@ -38,7 +39,7 @@ struct IdCheck {
   uint32_t num_tables = 0;
 
   EMBAG_INLINE uint32_t IdsInPart() const { return shape[rank - 1]; }
-  EMBAG_INLINE int64_t Height(uint32_t table) const { return Read(bounds, table + 1); }
+  EMBAG_INLINE int64_t Height(uint32_t table) const { return Read(heights, table); }
 
   // Calls found(fault) if the offset at this flat position is bad.
   template <typename Found>
@@ -81,7 +82,7 @@ struct IdCheck {
       fault.position[axis] = i % size;
       i /= size;
     }
-    fault.position[0] += Read(bounds, 0);
+    if (shard) fault.position[0] += int64_t{*shard} * shape[0];
     return fault;
   }
 };

@@ -46,7 +46,8 @@ RowwiseJob MakeRowwiseJob(const Frame& f);
 FindJob MakeFindJob(const Frame& f);
 InsertJob MakeInsertJob(const Frame& f);
 
-// This is in id_check.cc. The operands are the ids, the offsets and the bounds of each lookup.
+// This is in id_check.cc. The operands are the ids, the offsets and the heights of each lookup, and
+// then an optional vector with the number of each one's shard.
 CheckJob MakeCheckJob(const Frame& f);
 
 // Where read_barrier writes its 1. XLA cannot know that the kernel ignores its operands, and so

@@ -16,7 +16,7 @@ from jax_embag._base import compat
 from jax_embag._base.types import Array, Arrays, PyTree
 from jax_embag._ffi.platforms import Call
 from jax_embag._formats.id_check import Fault, IdCheck
-from jax_embag._primitives.kernel import Examples, Kernel, Operands, Result, batch_to_front
+from jax_embag._primitives.kernel import Examples, Kernel, Operand, Operands, Result, batch_to_front
 from jax_embag._primitives.sample import Sample
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.program import AutomaticLayout
@@ -28,8 +28,8 @@ _MAX_AXES, _LINES_A_SECOND = 6, 3
 class _CheckIds(Kernel[Array]):
     """An int32 that is above 0 if any check fails. One call serves all of a model's lookups.
 
-    `for_gradient` chooses the end of the message. `starts` has, for each check, where this device's
-    shard begins on the first axis.
+    `for_gradient` chooses the end of the message. On a mesh, `shards` has for each check the number
+    of this device's slice of the first axis.
     """
 
     calls_back = True
@@ -48,7 +48,11 @@ class _CheckIds(Kernel[Array]):
         return [Result((), np.dtype(np.int32))]
 
     def reference(
-        self, *checks: IdCheck, for_gradient: bool, starts: Arrays = (), may_call_back: bool = False
+        self,
+        *checks: IdCheck,
+        for_gradient: bool,
+        shards: Operand = None,
+        may_call_back: bool = False,
     ) -> Array:
         found = [fault.found for check in checks for fault in check.faults().values()]
         is_bad = functools.reduce(jnp.logical_or, found, jnp.array(False)).astype(np.int32)
@@ -57,6 +61,8 @@ class _CheckIds(Kernel[Array]):
 
         def report() -> Array:
             faults = [check.faults() for check in checks]
+            lengths = [next(iter(check.ids.shape), 0) for check in checks]
+            starts = jnp.array(lengths, np.int32) * (0 if shards is None else shards)
             return _call_host(functools.partial(_print_first, for_gradient), faults, starts)
 
         result: Array = jax.lax.cond(is_bad != 0, report, lambda: np.int32(0))
@@ -81,16 +87,14 @@ class _CheckIds(Kernel[Array]):
         return _on_shards(functools.partial(run, **params), layout.mesh, checks, axes)
 
     def native(
-        self, call: Call, *checks: IdCheck, for_gradient: bool, starts: Arrays = (), **_: object
+        self, call: Call, *checks: IdCheck, for_gradient: bool, shards: Operand = None, **_: object
     ) -> Arrays:
         operands: list[Array | None] = []
-        for i, check in enumerate(checks):
+        for check in checks:
             if check.ids.ndim > _MAX_AXES:
                 check = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 1 - _MAX_AXES), check)
-            bounds = jnp.array([0, *check.heights], check.ids.dtype)
-            bounds = bounds.at[0].set(starts[i]) if starts else bounds
-            operands += [check.ids, check.offsets, bounds]
-        return call(*operands, for_gradient=for_gradient)
+            operands += [check.ids, check.offsets, jnp.array(check.heights, check.ids.dtype)]
+        return call(*operands, shards, for_gradient=for_gradient)
 
     def examples(self, sample: Sample) -> Examples:
         """None of them fails, since that would print. Those that have bad ids do not read them."""
@@ -105,9 +109,10 @@ class _CheckIds(Kernel[Array]):
 check_ids = _CheckIds("check_ids")
 
 
-def reporting_bad_ids(ids: Array, num_rows: int) -> Array:
+def reporting_bad_ids(ids: Array, num_rows: int, is_padding: Array | None = None) -> Array:
     """The same int32 or int64 ids, for a function that writes rows and passes over bad ones."""
-    is_bad = check_ids(IdCheck(ids, None, (num_rows,)), for_gradient=False)
+    checked = ids if is_padding is None else jnp.where(is_padding, 0, ids)
+    is_bad = check_ids(IdCheck(checked, None, (num_rows,)), for_gradient=False)
     # This adds 0, which XLA cannot know, so the check stays in the program without an effect.
     return ids + jnp.minimum(is_bad, 0).astype(ids.dtype)
 
@@ -127,13 +132,10 @@ def _on_shards(
     """Each device checks the ids that it has. `axes` shard each check's first axis."""
     leaves, tree = compat.flatten(checks)
 
-    def on_device(*shards: Array) -> PyTree:
-        own = tree.unflatten(shards)
-        starts = [
-            meshes.shard_start(sharded, len(x.ids) if sharded else 0, x.ids.dtype)
-            for x, sharded in zip(own, axes, strict=True)
-        ]
-        return jax.lax.psum(run(*own, starts=starts), tuple(dict.fromkeys(sum(axes, ()))))
+    def on_device(*own: Array) -> PyTree:
+        shards = jnp.stack([meshes.shard_start(sharded, 1, np.int32) for sharded in axes])
+        is_bad = run(*tree.unflatten(own), shards=shards)
+        return jax.lax.psum(is_bad, tuple(dict.fromkeys(sum(axes, ()))))
 
     specs = [
         (sharded,) if sharded else ()
@@ -170,7 +172,7 @@ class _Recent:
 _recent = _Recent()
 
 
-def _print_first(for_gradient: bool, faults: list[dict[str, Fault]], starts: Arrays) -> np.int32:
+def _print_first(for_gradient: bool, faults: list[dict[str, Fault]], starts: Array) -> np.int32:
     """What `Report` in `ffi/common/id_check.cc` does, for the pure-JAX path."""
     faults, starts = jax.device_get((faults, starts))
     i, name, fault = next(
@@ -180,7 +182,7 @@ def _print_first(for_gradient: bool, faults: list[dict[str, Fault]], starts: Arr
         if name in own and own[name].found
     )
     position = fault.position.tolist()
-    if starts and position:
+    if position:
         position[0] += int(starts[i])
     bound = f"the table has {fault.high + 1} rows"
     if name == "offsets":

@@ -14,6 +14,7 @@ from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import FLOAT_TYPES
 from jax_embag._base.types import Array, PyTree
 from jax_embag._formats.bag_csr import BagCSR, kernel_ids
+from jax_embag._primitives.check_ids import reporting_bad_ids
 from jax_embag._primitives.pool import pool
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse import touched
@@ -50,7 +51,8 @@ def reset_rows(
         state: the optimizer's state.
         rows: a vector of rows, or a tree prefix of `params` that holds such vectors. A vector
             serves every leaf below it, and those must have one height. Leaves with None, or
-            without an entry, are kept. Negative rows are passed over.
+            without an entry, are kept. Negative rows are passed over. A row past the end raises
+            if it is known, and is printed on stderr and left out if it is traced.
         values: `[len(rows), ...]` or a scalar, or a tree prefix of those. A row that is named twice
             must get equal values.
 
@@ -182,7 +184,10 @@ def _checked(name: str, table: Array, rows: PyTree, values: PyTree) -> _Reset:
             f"values is {describe(new)}, but {name} needs a scalar, or the shape "
             f"{(ids.size, *shape[1:])}. If it is to be kept, give it None in rows."
         )
-    narrow = kernel_ids(meshes.replicate(jnp.asarray(ids)), shape[0])
+    ids = meshes.replicate(jnp.asarray(ids))
+    narrow = kernel_ids(ids, shape[0])
+    if known is None:
+        narrow = reporting_bad_ids(narrow, shape[0], is_padding=ids < 0)
     return _Reset(table, jnp.where(narrow < 0, shape[0], narrow), jnp.asarray(new))
 
 

@@ -230,7 +230,11 @@ def test_the_report_has_the_position_the_id_and_the_bound(path, capfd):
     assert_prints(capfd, line, ragged, np.array([0, 3, 2, 4]))
 
 
+SGD = je.optim.sgd(1.0)
 WRITERS = {
+    "reset_rows": lambda table, rows: je.optim.reset_rows(SGD, table, SGD.init(table), rows, 0.0)[
+        0
+    ],
     "renorm_rows": lambda table, rows: je.renorm_rows(table, rows, 1.0),
     "sparse_wngrad_update": lambda table, rows: (
         je.optim.sparse_wngrad_update(table, 1.0, rows, jnp.ones((len(rows), 2)), 1.0).param

@@ -13,7 +13,7 @@ import jax_embag as je
 from tests.cuda import emulated, offline
 from tests.sparse.support import make_step
 
-HANDLERS, XLA = 30, 10
+HANDLERS, XLA = 32, 8
 NAMES, SAMPLES = [f"{i:02}" for i in range(26)], 2048
 STACK = je.TableStack({name: je.TableSpec(2000 + int(name), 4) for name in NAMES})
 TX = je.optim.rowwise_adagrad(0.1)

@@ -206,6 +206,7 @@ def test_the_step_sorts_once_and_takes_norms_once():
     tx = FACTORED["clipped rowwise"]
     assert kernels_called(make_step(weighted, tx), *arguments(tx, 9999, "float32")) == [
         "add_runs",
+        "check_ids",
         "list_entries",
         "pool",
         "read_barrier",

@@ -23,7 +23,7 @@ Bits AnyOutside(const Bits* ids, int64_t begin, int64_t end, Bits height) {
 template <typename Bits>
 bool IsClean(const IdCheck& check) {
   const Bits* ids = static_cast<const Bits*>(check.ids);
-  const Bits* heights = static_cast<const Bits*>(check.bounds) + 1;
+  const Bits* heights = static_cast<const Bits*>(check.heights);
   const int64_t tables = check.num_tables;
   Bits signs = 0;
   if (check.offsets) {

@@ -8,7 +8,7 @@ namespace {
 
 // The checks that share a launch.
 struct CheckGroup {
-  static constexpr int kMost = 48;  // A kernel's parameters may take 4 KB.
+  static constexpr int kMost = 40;  // A kernel's parameters may take 4 KB.
 
   IdCheck checks[kMost];
   int64_t first_thread[kMost + 1] = {};
