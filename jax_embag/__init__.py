@@ -12,7 +12,6 @@ __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from jax_embag import optim, tree
 from jax_embag._autodiff.grad import sparse_grad, sparse_value_and_grad
-from jax_embag._autodiff.warning import DenseGradientWarning
 from jax_embag._checkpoints.flax_serialization import register_with_flax as _register_with_flax
 from jax_embag._checkpoints.migrate import migrate_tables
 from jax_embag._ffi.selection import BackendInfo, backend_info, export_checks
@@ -32,6 +31,7 @@ from jax_embag._ops.quantize import quantize
 from jax_embag._ops.renorm import renorm_rows
 from jax_embag._raw.hash_ids import hash_ids
 from jax_embag._raw.vocabulary import Vocabulary
+from jax_embag._sparse.advice import DenseGradientWarning
 from jax_embag._sparse.sparse_rows import SparseRows
 
 # Pickles of `Bags` from release 0.1.0 look for the class under this name.

@@ -11,13 +11,10 @@ from jax_embag._autodiff.analysis import GradientTerms
 from jax_embag._base import compat
 from jax_embag._base.compat import Atom, type_of_atom
 from jax_embag._base.types import Shaped
+from jax_embag._sparse.advice import DenseGradientWarning
 
 # A parameter that is not read, or is read element by element, is a table from this many rows on.
 _TALL = 100_000
-
-
-class DenseGradientWarning(UserWarning):
-    """A table's gradient is an array and not a `SparseRows`, so a step costs the whole table."""
 
 
 class Reach(enum.IntEnum):

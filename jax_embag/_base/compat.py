@@ -159,30 +159,10 @@ def shard_map_like(eqn: JaxprEqn, body: Function, out_specs: PyTree) -> Function
     )
 
 
-def unwrapped(x: PyTree) -> PyTree:
-    """What lies inside the tracers of `vmap` and of differentiation: an array, or `jit`'s tracer.
-
-    A result that an inner `jit` only passed through is traced back to its operand.
-    """
-    if not isinstance(x, jax.core.Tracer):
-        return x
-    if not hasattr(x, "parent"):
-        inside = getattr(x, "primal", getattr(x, "val", None))
-        return x if inside is None else unwrapped(inside)
-    if producer(x) == "jit" and x.val in x.parent.outvars:
-        jaxpr, _ = open_jaxpr(x.parent.params["jaxpr"])
-        result = jaxpr.outvars[x.parent.outvars.index(x.val)]
-        if isinstance(result, Var) and result in jaxpr.invars:
-            return unwrapped(x.parent.in_tracers[jaxpr.invars.index(result)])
-    return x
-
-
-def producer(x: object) -> str | None:
-    """The name of the primitive that gave one of `jit`'s tracers."""
-    eqn = getattr(x, "parent", None)
-    return None if eqn is None else str(eqn.primitive.name)
-
-
 def is_staging() -> bool:
     """Whether operations are being recorded for `jit`, and not run."""
-    return producer(unwrapped(jax.lax.iota("int32", 2))) is not None
+    x: PyTree = jax.lax.iota("int32", 2)
+    # The tracers of `vmap` and of differentiation hold an array, or `jit`'s tracer.
+    while isinstance(x, jax.core.Tracer) and not hasattr(x, "parent"):
+        x = getattr(x, "primal", getattr(x, "val", None))
+    return getattr(x, "parent", None) is not None

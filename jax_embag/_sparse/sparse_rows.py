@@ -1,9 +1,10 @@
 """`SparseRows`, and the functions through which the optimizers reach its private parts."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -28,15 +29,29 @@ from jax_embag._primitives.barrier import wait_if_used
 from jax_embag._primitives.sort import sort
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.table import TableSharding
-from jax_embag._sparse import coo, touched
-from jax_embag._sparse.tripwire import Advising, BlankKey, Tripwire, Witness, new_tripwire
+from jax_embag._sparse import advice, callers, coo, touched
+from jax_embag._sparse.callers import Wants
 from jax_embag._validation import values as known_values
 from jax_embag._validation.arrays import as_floats, as_integers, describe, is_traced
 from jax_embag._validation.scalars import float_type, integer
 
 Gradient = CooGrad | SortedGrad
-_Static = tuple[Shape, DType, Witness]
-_KEYS = (BlankKey(), *map(jax.tree_util.GetAttrKey, ("_tripwire", "_gradient", "_seed")))
+# From this many elements on, making a gradient dense for a caller gives a warning.
+_LARGE = 100_000
+
+
+@dataclasses.dataclass(frozen=True)
+class _OneLeaf:
+    """Stands for the dense array, and unflattens to whatever has replaced that leaf."""
+
+    warning: Warning | None = dataclasses.field(default=None, compare=False)
+
+    def __repr__(self) -> str:
+        return advice.ADVICE
+
+
+# What `tree_flatten` leaves for `tree_unflatten`: the table's type, or the result if it is known.
+_Static: TypeAlias = "tuple[Shape, DType] | _OneLeaf | SparseRows"
 
 
 class _FusedDecay(NamedTuple):
@@ -47,14 +62,15 @@ class _FusedDecay(NamedTuple):
     table: Array
 
 
-@jax.tree_util.register_pytree_with_keys_class
-class SparseRows(metaclass=Advising):
+@jax.tree_util.register_pytree_node_class
+class SparseRows(metaclass=advice.Advising):
     """An array that is zero outside the rows that it touches: a table's gradient, or its update.
 
-    It is a pytree, so it passes through `jit`, `scan` and `vmap`, but its leaves are private. Map
-    over gradients with `jax_embag.tree.map`, and use its operators: `a + b`, `a - b`, `-a`,
-    `scalar * a`, `a / scalar`, and `table + a`, which has the table's type and works in place if
-    that is donated. Nothing broadcasts. It is not meant for checkpoints.
+    It is a pytree, so it passes through `jit`, `scan` and `vmap`. Other code that flattens it, such
+    as `jax.tree.map`, gets `todense()` or an error. To keep it sparse, map over gradients with
+    `jax_embag.tree.map`, and use its operators: `a + b`, `a - b`, `-a`, `scalar * a`, `a / scalar`,
+    and `table + a`, which has the table's type and works in place if that is donated. Nothing
+    broadcasts. It is not meant for checkpoints.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -64,11 +80,10 @@ class SparseRows(metaclass=Advising):
         [5. 1. 9. 1.]
     """
 
-    __slots__ = ("_dtype", "_fused_decay", "_gradient", "_intact", "_seed", "_shape", "_tripwire")
+    __slots__ = ("_dtype", "_fused_decay", "_gradient", "_is_zero", "_key", "_seed", "_shape")
     __array_ufunc__ = None  # so that NumPy leaves `array + a` to this class
 
-    _tripwire: Tripwire
-    _intact: bool  # whether it has never been flattened, so that its tripwire needs no check
+    _key: Array  # from `advice.new_key`
     _gradient: Gradient
     _seed: Array | None  # for stochastic rounding
     _shape: Shape
@@ -76,6 +91,7 @@ class SparseRows(metaclass=Advising):
     # Lets `table + update` apply weight decay in the same kernel. It is not part of the pytree,
     # because a leaf that held the table would make `jit` copy it.
     _fused_decay: _FusedDecay | None
+    _is_zero: bool  # Lets `table + update` skip a frozen table. Flattening drops it too.
 
     def __init__(self, *_: object, **__: object) -> None:
         raise TypeError("To make a SparseRows, use SparseRows.from_rows or sparse_grad.")
@@ -209,33 +225,88 @@ class SparseRows(metaclass=Advising):
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(f"{self} is not an array. To get one, use todense().")
 
+    def __eq__(self, other: object) -> bool:
+        """Without the refusal, `a == 0` would be one False where an array gives a mask."""
+        if isinstance(other, int | float | np.generic | np.ndarray | Array):
+            advice.refuse()
+        return self is other
+
+    __hash__ = object.__hash__
+    __abs__ = __pow__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = advice.refuse
+
     def __repr__(self) -> str:
         return f"SparseRows({describe(self)})"
 
     def tree_flatten(self) -> tuple[Sequence[PyTree], _Static]:
-        wire = self._tripwire
-        children = wire.lookalike, wire[1:], self._gradient, self._seed
-        return children, (self._shape, self._dtype, Witness(wire))
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], _Static]:
-        children, static = self.tree_flatten()
-        return list(zip(_KEYS, children, strict=True)), static
+        match wanted := callers.wants():
+            case Wants.PRIVATE_LEAVES | Wants.BRANCH:
+                is_result = wanted is Wants.BRANCH and isinstance(self._key, Array)
+                own = _summed(self) if is_result else self
+                return (own._key, own._gradient, own._seed), (own._shape, own._dtype)
+            case Wants.ZEROS:
+                return (), _zeros_like(self)
+            case Wants.FINITENESS:
+                return [self.rows()[1]], _OneLeaf()
+            case Wants.STRUCTURE:
+                return [0], _OneLeaf()
+            case Wants.REFUSED:
+                advice.refuse()
+            case Wants.PATHS:
+                raise TypeError(
+                    f"{self} has no leaf at its table's path. Use je.tree.map_with_path, or put "
+                    "the optimizer inside je.optim.lazy."
+                )
+        dense = self._as_one_leaf()
+        warning = None if isinstance(dense, jax.ShapeDtypeStruct) else self._warning()
+        if wanted is Wants.MAP and is_traced(dense):  # A map to labels leaves it as dead code.
+            return [dense], _OneLeaf(warning)
+        if warning:
+            callers.warn(warning)
+        return [dense], _OneLeaf()
 
     @classmethod
-    def tree_unflatten(cls, static: _Static, children: Sequence[PyTree]) -> "SparseRows":
+    def tree_unflatten(cls, static: _Static, children: Sequence[PyTree]) -> PyTree:
+        if isinstance(static, SparseRows):
+            return static
+        if isinstance(static, _OneLeaf):
+            if static.warning and not isinstance(children[0], str | int):
+                callers.warn(static.warning)
+            return children[0]
         self = object.__new__(cls)
-        lookalike, rest, self._gradient, self._seed = children
-        self._shape, self._dtype, witness = static
-        self._tripwire = Tripwire(lookalike, *rest)
-        witness.check(self._tripwire)
-        self._fused_decay, self._intact = None, False
+        self._key, self._gradient, self._seed = children
+        self._shape, self._dtype = static
+        self._fused_decay, self._is_zero = None, False
         return self
 
     @property
     def _stack_shape(self) -> Shape:
-        return getattr(self._tripwire.marker, "shape", ())
+        shape: Shape = getattr(self._key, "shape", (1,))
+        if shape[-1:] != (1,):
+            raise ValueError(
+                "vmap can stack a SparseRows only along leading axes. Leave out_axes at 0, or call "
+                "todense() first."
+            )
+        return shape[:-1]
+
+    def _as_one_leaf(self) -> Array | jax.ShapeDtypeStruct:
+        if isinstance(self._key, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(self.shape, self._dtype)
+        if not isinstance(self._key, Array):  # It holds shardings, say, or other placeholders.
+            advice.refuse()
+        _require_unrounded(self)
+        return self.todense()
+
+    def _warning(self) -> Warning | None:
+        if isinstance(self.size, int) and self.size < _LARGE:
+            return None
+        return advice.DenseGradientWarning(
+            f"{self} was made dense for code that takes its leaves for arrays. The result is "
+            f"correct, but costs the whole table. A {advice.ADVICE}."
+        )
 
     def _added_to(self, table: Array) -> Array:
+        if self._is_zero:
+            return jnp.asarray(table)
         if self._fused_decay is not None and self._fused_decay.table is table:
             runs, rate, _ = self._fused_decay
         else:
@@ -243,18 +314,7 @@ class SparseRows(metaclass=Advising):
         table = jnp.asarray(table)
         wide = accumulation_dtype(table.dtype)
         rate = None if rate is None else rate.astype(wide)
-
-        def add(table: Array) -> Array:
-            return update.add_runs(runs.astype(wide), table, rate, self._seed)
-
-        if self._intact or not is_traced(self._tripwire.marker):
-            return add(table)
-        # `optax.set_to_zero` replaces every leaf with zeros, even the scale that makes this write
-        # wait for the table's reads, so XLA would copy the table. It zeroes the marker too, so the
-        # write is skipped then. Within one program XLA knows the marker, and removes the `cond`.
-        table = meshes.vary_together([table, *jax.tree.leaves(runs)])[0]
-        result: Array = jax.lax.cond(self._tripwire.marker == 0, lambda x: x, add, table)
-        return result
+        return update.add_runs(runs.astype(wide), table, rate, self._seed)
 
     def _as_scalar(self, value: Any) -> Array:
         dtype = getattr(value, "dtype", None)
@@ -262,8 +322,8 @@ class SparseRows(metaclass=Advising):
         if not (isinstance(value, int | float) or (real and value.shape == ())):
             got = describe(value) if real else type(value).__name__
             raise TypeError(
-                f"{self} can be multiplied or divided only by a real scalar, but got {got}. For "
-                "anything else, use rows() or todense()."
+                f"{self} can be multiplied or divided only by a real scalar, but got {got}. A "
+                f"{advice.ADVICE}."
             )
         return jnp.asarray(value, accumulation_dtype(self._dtype))
 
@@ -284,10 +344,35 @@ def _changed(sparse: SparseRows, **fields: object) -> SparseRows:
     return result
 
 
+def _require_unrounded(sparse: SparseRows) -> None:
+    if sparse._seed is not None:
+        raise ValueError(
+            f"{sparse} has been through stochastic_rounding, which this code would undo. Put "
+            "stochastic_rounding last, outside any wrapper, and map with je.tree.map."
+        )
+
+
+def _summed(sparse: SparseRows) -> SparseRows:
+    """The same value with a stored row for each run: one structure for every optimizer's update."""
+    _require_unrounded(sparse)
+    runs = runs_of(sparse)
+    return with_runs(sparse, runs.with_sums(update.run_sums(runs)))
+
+
+def _zeros_like(sparse: SparseRows) -> SparseRows:
+    """Touches no row, and has the same structure, so that a `cond` may return either.
+
+    A traced scale stays. It makes a write wait for the table's reads, or XLA would copy the table.
+    """
+    zeros = jax.tree.map(jnp.zeros_like, sparse)
+    if is_traced(scale := sparse._gradient.scale):
+        zeros._gradient = zeros._gradient.replace(scale=scale)
+    return _changed(zeros, _is_zero=True)
+
+
 def _checked_gradient(sparse: SparseRows) -> Gradient:
     require_single(sparse)
-    factor = None if sparse._intact else sparse._tripwire.check()
-    return sparse._gradient if factor is None else sparse._gradient.scaled(factor)
+    return sparse._gradient
 
 
 def _coo_of(sparse: SparseRows) -> CooGrad:
@@ -299,7 +384,7 @@ def make(gradient: Gradient, shape: Shape, dtype: DType, seed: Array | None = No
     gradient = gradient.astype(accumulation_dtype(dtype))
     gradient = gradient.scaled(1) if gradient.scale is None else gradient
     sparse = object.__new__(SparseRows)
-    sparse._tripwire, sparse._intact = new_tripwire(len(shape), dtype), True
+    sparse._key, sparse._is_zero = advice.new_key(), False
     sparse._gradient, sparse._seed, sparse._fused_decay = gradient, seed, None
     sparse._shape, sparse._dtype = shape, dtype
     return sparse

@@ -1,199 +1,230 @@
-"""A map over a `SparseRows`' leaves is right or raises, and `je.tree` maps over it whole."""
+"""Code that flattens a `SparseRows` gets the dense gradient's result or raises."""
 
 import functools
+import inspect
 import operator
-import pickle
+import warnings
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from jax.example_libraries import optimizers
+from jax.flatten_util import ravel_pytree
 
 import jax_embag as je
-from tests.sparse.support import densified
-from tests.support import T, assert_close, assert_equal
+from tests.sparse.support import densified, is_sparse, make_step, touched
+from tests.support import T, assert_close, assert_equal, assert_trees_close, kernels_called
 
-ROWS = np.array([1, 3])
+PARAMS = {"t": jnp.asarray(T)}
+optim, partial = je.optim, functools.partial
 eager_and_jitted = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 
 
 @functools.cache
-def gradient_of(dtype="float32", shape=(5, 2)):
+def gradient_of(dtype="float32", height=5):
     """It has weights and repeated ids, so that few maps over its leaves are right by chance."""
 
     def loss(table):
-        flat = table.reshape(5, -1)
-        rows = je.embedding_bag(
-            flat, [[1, 3], [3, 3]], per_sample_weights=[[2, -1], [1, 3]], mode="sum"
-        )
+        weights = [[2, -1], [1, 3]]
+        rows = je.embedding_bag(table, [[1, 3], [3, 3]], per_sample_weights=weights, mode="sum")
         return (rows.astype("float32") * np.c_[[1, -2]]).sum()
 
-    return {"t": je.sparse_grad(loss)(jnp.ones(shape, dtype))}
+    return {"t": je.sparse_grad(loss)(jnp.ones((height, 2), dtype))}
 
 
-STOCK = {
-    "norm": jax.jit(optax.tree.norm),
-    "sum": lambda g: optax.tree.sum(g),
-    "max": lambda g: optax.tree.max(g),
-    "vdot": lambda g: optax.tree.vdot(g, g),
-    "add": lambda g: optax.tree.add(g, g),
-    "scale": lambda g: optax.tree.scale(2.0, g),
-    "cast": lambda g: optax.tree.cast(g, "bfloat16"),
-    "clip": lambda g: optax.tree.clip(g, -1.0, 1.0),
-    "ones_like": lambda g: optax.tree.ones_like(g),
-    "zeros_like": lambda g: optax.tree.zeros_like(g),
-    "where": lambda g: optax.tree.where(False, g, optax.tree.zeros_like(g)),
-    "nan_to_num": jax.jit(lambda g: jax.tree.map(jnp.nan_to_num, g)),
-    "map": lambda g: jax.tree.map(operator.add, g, g),
-    "asarray": lambda g: np.asarray(g["t"]),
-    **{
-        name: lambda g, tx=tx: tx.update(g, tx.init({"t": T}), {"t": jnp.asarray(T)})[0]
-        for name, tx in {
-            "identity": optax.identity(),
-            "set_to_zero": optax.set_to_zero(),
-            "sgd": optax.sgd(0.5),
-            "momentum": optax.sgd(0.5, 0.9),
-            "adam": optax.adam(0.5),
-            "adagrad": optax.adagrad(0.5),
-            "sign_sgd": optax.sign_sgd(0.5),
-            "clip_by_global_norm": optax.clip_by_global_norm(1.0),
-            "clip_by_block_rms": optax.clip_by_block_rms(1.0),
-            "clipping": optax.clip(1.0),
-            "centralize": optax.centralize(),
-            "zero_nans": optax.zero_nans(),
-            "add_decayed_weights": optax.add_decayed_weights(0.5),
-            "scale_by_schedule": optax.scale_by_schedule(lambda _: 0.5),
-            "add_noise": optax.add_noise(1.0, 0.5, key=0),
-            "MultiSteps": optax.MultiSteps(optax.identity(), 1),
-            "apply_if_finite": optax.apply_if_finite(optax.identity(), 1),
-        }.items()
-    },
-}
-
-
-RIGHT = {"zeros_like", "where", "identity", "set_to_zero", "apply_if_finite"}
-
-
-@eager_and_jitted
-@pytest.mark.parametrize("name", sorted(RIGHT))
-def test_stock_optax_that_is_right(name, wrap):
-    want = STOCK[name](densified(gradient_of()))
-    jax.tree.map(assert_equal, densified(wrap(STOCK[name])(gradient_of())), want)
-
-
-@eager_and_jitted
-@pytest.mark.parametrize("name", sorted(STOCK.keys() - RIGHT))
-def test_stock_optax_that_raises(name, wrap):
-    """The error is often JAX's. `vdot` raises it by an assertion."""
-    errors = (AssertionError,) if name == "vdot" else (TypeError, ValueError)
-    with pytest.raises(errors, match="todense" if name == "asarray" else r"je\.optim\.lazy"):
-        densified(wrap(STOCK[name])(gradient_of()))
-
-
-def is_float(x):
-    return jnp.issubdtype(x.dtype, jnp.floating)
-
-
-CHOICES = {
-    "floats": lambda _, x: is_float(x),
-    **{x: lambda _, y, x=x: y.dtype == jnp.dtype(x) for x in ("float32", "bfloat16")},
-    **{f"rank {n}": lambda _, x, n=n: x.ndim == n for n in range(4)},
-    "no scalars": lambda _, x: x.ndim > 0,
-    "matrices and up": lambda _, x: x.ndim > 1,
-    "the path": lambda path, _: jax.tree_util.keystr(path) == "['t']",
-    "the path's end": lambda path, _: jax.tree_util.keystr(path).endswith("t']"),
-    "the path's start": lambda path, _: path[0].key == "t",
-    "the last key": lambda path, _: path[-1].key == "t",
-}
-CHANGES = {
-    "unscale": lambda x: x / 128,
-    "add": lambda x: x + 0.5,
-    "square": lambda x: x * x,
-    "abs": jnp.abs,
-    "clip": lambda x: jnp.clip(x, -1, 1),
-    "relu": lambda x: jnp.maximum(x, 0),
-    "zeros": jnp.zeros_like,
-    "ones": jnp.ones_like,
-    "narrow": lambda x: x.astype("bfloat16"),
-    "nan_to_num": jnp.nan_to_num,
-    "stop_gradient": jax.lax.stop_gradient,
-}
-
-
-@settings(max_examples=10 * settings.default.max_examples)
-@given(
-    st.lists(st.sampled_from(sorted(CHOICES)), min_size=1, max_size=2),
-    st.sampled_from(sorted(CHANGES)),
-    st.sampled_from(["float32", "bfloat16"]),
-    st.sampled_from([(5,), (5, 2), (5, 2, 2)]),
-    st.booleans(),
-)
-def test_a_map_over_chosen_leaves_is_right_or_raises(choices, change, dtype, shape, jitted):
-    def each(path, x):
-        return CHANGES[change](x) if all(CHOICES[name](path, x) for name in choices) else x
-
-    def mapped(tree):
-        return densified(jax.tree.map_with_path(each, tree))["t"][ROWS]
-
-    gradient = gradient_of(dtype, shape)
+def is_right(function):
+    """Whether it gives the dense gradient's result. If not, it must have raised with our advice."""
     try:
-        got = (jax.jit(mapped) if jitted else mapped)(gradient)
-    except (AttributeError, TypeError, ValueError) as error:
-        got = str(error)
-    if isinstance(got, str):
-        assert "je.tree.map" in got
-    else:
-        assert_equal(got, mapped(densified(gradient)))
+        got = jax.tree.leaves(densified(function(gradient_of())))
+    except (TypeError, ValueError) as error:
+        if "je.tree.map" not in str(error):
+            raise
+        return False
+    want = jax.tree.leaves(function(densified(gradient_of())))
+    for x, y in zip(got, want, strict=True):
+        assert_close(jnp.asarray(x, "float32"), y)
+    return True
 
 
-def on_floats(function):
-    return functools.partial(jax.tree.map, lambda x: function(x) if is_float(x) else x)
+def halved(x):
+    return x / 2 if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
-@pytest.mark.parametrize(
-    "transform",
-    [
-        jax.jit,
-        lambda f: lambda g: jax.jit(lambda: f(g))(),
-        lambda f: jax.vmap(f, None, axis_size=2),
-        lambda f: lambda g: jax.grad(lambda x: f(je.tree.map(lambda y: y * x, g)).sum())(2.0),
-        lambda f: lambda g: jax.lax.cond(True, f, f, g),
-    ],
-    ids=["jit", "a constant under jit", "vmap", "grad", "cond"],
-)
-def test_loss_scaling_raises_and_stop_gradient_passes_anywhere(transform):
-    with pytest.raises(TypeError, match=r"je\.tree\.map"):
-        transform(lambda g: on_floats(lambda x: x / 128)(g)["t"].todense())(gradient_of())
-    transform(lambda g: jax.lax.stop_gradient(g)["t"].todense())(gradient_of())
+def floats(tree):
+    return [x for x in jax.tree.leaves(tree) if x.dtype == jnp.float32]
 
 
-HARMLESS = {
+RIGHT = {
+    "the norm of the floats": lambda g: optax.tree.norm(floats(g)),
+    "the floats ravelled": lambda g: ravel_pytree(floats(g))[0],
+    "unravelled": lambda g: ravel_pytree(g)[1](jnp.arange(10.0)),
+    "size": optax.tree.size,
+    "the number of leaves": lambda g: jax.tree.structure(g).num_leaves,
+    "by size": lambda g: jax.tree.map(lambda x: x * (2 if x.size >= 10 else 1), g),
+    "by value": lambda g: jax.tree.map(lambda x: jnp.where(x < -1, 0, x), g),
+    "two trees": lambda g: jax.tree.map(operator.mul, g, g),
+    "after the parameters": lambda g: jax.tree.map(lambda p, x: p - x / 2, PARAMS, g),
+    "reduce": lambda g: jax.tree.reduce(lambda total, x: total + x.sum(), g, 0),
+    "transpose": lambda g: jax.tree.transpose(jax.tree.structure([0, 0]), None, [g, g]),
+    "sum": optax.tree.sum,
+    "vdot": lambda g: optax.tree.vdot(g, g),
+    "cast": lambda g: optax.tree.cast(g, "bfloat16"),
+    "zeros of a type": lambda g: optax.tree.zeros_like(g, "float16"),
+    "where": lambda g: optax.tree.where(False, g, optax.tree.zeros_like(g)),
+    "a projection": optax.projections.projection_l2_ball,
+    "JAX's examples": lambda g: optimizers.clip_grads(g, 1.0),
+    "a map handed to jit": jax.jit(partial(jax.tree.map, halved)),
+    "tree_map handed to remat": jax.checkpoint(partial(jax.tree_util.tree_map, halved)),
+    "leaves handed to jit": jax.jit(jax.tree.leaves),
+    "a map handed to ours": partial(je.tree.map, partial(jax.tree.map, halved)),
+    "a map handed to Equinox": eqx.filter_jit(partial(jax.tree.map, halved)),
+    "eqx.filter": lambda g: optax.tree.norm(eqx.filter(g, eqx.is_inexact_array)),
+    "eqx.partition": lambda g: eqx.partition(g, lambda x: x.size >= 10)[0],
+    "eqx.tree_equal": lambda g: eqx.tree_equal(g, je.tree.map(lambda x: x / 2 + x / 2, g)),
+}
+REFUSED = {
+    "paths": lambda g: jax.tree.map_with_path(lambda path, x: x * len(path), g),
+    "before the parameters": lambda g: jax.tree.map(operator.add, g, PARAMS),
+    "a comparison": lambda g: jax.tree.map(lambda p, x: jnp.where(x != 0, p, 0), PARAMS, g),
+    "a power": lambda g: jax.tree.map(lambda _, x: x**2, PARAMS, g),
+    "a solver": lambda g: jax.scipy.sparse.linalg.cg(lambda x: x, g)[0],
+    "eqx.apply_updates": partial(eqx.apply_updates, PARAMS),
+}
+
+
+@eager_and_jitted
+@pytest.mark.parametrize("name", RIGHT | REFUSED)
+def test_maps(name, wrap):
+    assert is_right(wrap((RIGHT | REFUSED)[name])) == (name in RIGHT)
+
+
+def test_flaxs_maps():
+    nnx = pytest.importorskip("flax.nnx")
+
+    def doubled(_, variable):
+        return variable * (2 if variable.size >= 10 else 1)
+
+    assert is_right(lambda g: nnx.map_state(doubled, nnx.State({"t": nnx.Param(g["t"])})))
+    assert is_right(lambda g: jax.tree.map(halved, nnx.Param(g["t"])))
+    assert is_right(nnx.jit(partial(jax.tree.map, halved)))
+    assert not is_right(nnx.state)
+
+
+def updated(tx, gradient):
+    return tx.update(gradient, tx.init(PARAMS), PARAMS, value=jnp.float32(0.7))[0]
+
+
+def test_every_transformation_in_optax_that_needs_only_numbers():
+    known = {"key": 0, "inner": optim.sgd(0.5), "should_transform_fn": lambda step: step == 0}
+    numbers = "learning_rate decay step_size max_delta max_norm threshold clipping eta gamma"
+    known |= dict.fromkeys(numbers.split(), 0.5) | {"max_consecutive_errors": 1, "mask": True}
+    right = set()
+    for name, make in vars(optax).items():
+        if inspect.isfunction(make) and name != "optimistic_adam":  # That one is deprecated.
+            signature = inspect.signature(make)
+            needed = {
+                k for k, x in signature.parameters.items() if x.default is x.empty or k == "key"
+            }
+            if "GradientTransformation" in str(signature.return_annotation) and needed <= {*known}:
+                tx = optax.with_extra_args_support(make(**{k: known[k] for k in needed}))
+                right |= {name} if is_right(partial(updated, tx)) else set()
+    assert right >= {"sgd", "clip", "clip_by_global_norm", "zero_nans", "masked", "apply_if_finite"}
+
+
+SPARSE = {
     "stop_gradient": jax.lax.stop_gradient,
-    "stop_gradient on each": functools.partial(jax.tree.map, jax.lax.stop_gradient),
+    "stop_gradient on each": partial(jax.tree.map, jax.lax.stop_gradient),
     "device_put": jax.device_put,
-    "asarray": functools.partial(jax.tree.map, jnp.asarray),
-    "widening": on_floats(lambda x: x.astype("float32")),
+    "device_put on each": partial(jax.tree.map, jax.device_put),
     "a barrier": jax.lax.optimization_barrier,
     "remat": jax.checkpoint(lambda g: g),
     "a carry": lambda g: jax.lax.scan(lambda c, _: (c, None), g, length=2)[0],
     "a scaled carry": lambda g: jax.lax.fori_loop(0, 2, lambda _, c: {"t": -c["t"]}, g),
     "a choice": lambda g: jax.lax.cond(False, optax.tree.zeros_like, lambda x: x, g),
-    "stacked and indexed": lambda g: jax.tree.map(lambda x: jnp.stack([x, x])[1], g),
-    "through its leaves": lambda g: pickle.loads(pickle.dumps(jax.tree.structure(g))).unflatten(
-        jax.tree.leaves(g)
-    ),
-    "after a look at each": lambda g: (jax.tree.map(lambda x: jnp.isfinite(x).all(), g), g)[1],
+    "a jitted function on each": partial(je.tree.map, jax.jit(lambda x: x)),
+    "a jitted Partial": jax.tree_util.Partial(jax.jit(lambda g: g)),
+    "eqx.filter_jit": eqx.filter_jit(lambda g: g),
+    "eqx.tree_at": lambda g: eqx.tree_at(lambda x: x["b"], g | {"b": T}, 2 * T),
+    "a mask": lambda g: updated(optax.masked(optax.identity(), {"t": True}), g),
 }
 
 
 @eager_and_jitted
-@pytest.mark.parametrize("name", HARMLESS)
-def test_harmless_maps_pass(name, wrap):
+@pytest.mark.parametrize("name", SPARSE)
+def test_what_keeps_it_sparse(name, wrap):
     gradient = gradient_of("bfloat16")
-    assert_equal(wrap(HARMLESS[name])(gradient)["t"].todense(), gradient["t"].todense())
+    assert_equal(wrap(SPARSE[name])(gradient)["t"].todense(), gradient["t"].todense())
+
+
+@eager_and_jitted
+@pytest.mark.parametrize("function", [partial(jax.tree.map, halved), floats])
+def test_a_large_table_gets_a_warning_at_the_callers_line(function, wrap):
+    with pytest.warns(je.DenseGradientWarning, match=r"100000, 2.*je\.tree\.map") as caught:
+        wrap(lambda g: function(g))(gradient_of(height=100_000))
+    assert [w.filename for w in caught] == [__file__]
+
+
+def test_types_alone_can_be_mapped():
+    abstract = jax.eval_shape(lambda: gradient_of("bfloat16"))
+    assert jax.tree.leaves(abstract) == [jax.ShapeDtypeStruct((5, 2), "bfloat16")]
+    assert touched(jax.tree.map(jnp.zeros_like, abstract)["t"]) == []
+
+
+def test_a_stack_along_the_last_axis_is_refused():
+    stack = jax.vmap(lambda x: x * gradient_of()["t"], out_axes=-1)(jnp.ones(2))
+    with pytest.raises(ValueError, match="only along leading axes"):
+        stack.todense()
+
+
+is_large = partial(jax.tree.map, lambda x: x.size >= 500)
+FREEZING = {
+    "labels": ({True: optax.set_to_zero(), False: optim.sgd(1.0)}, {"t": True, "b": False}),
+    "a label function": ({True: optax.set_to_zero(), False: optim.sgd(1.0)}, is_large),
+    "a mask function": (
+        {0: optax.chain(optax.masked(optax.set_to_zero(), is_large), optim.sgd(1.0))},
+        0,
+    ),
+}
+
+
+@pytest.mark.parametrize("with_params", [True, False])
+@pytest.mark.parametrize("name", FREEZING)
+def test_a_frozen_table_stays_and_costs_nothing(name, with_params):
+    tx = optax.partition(*FREEZING[name])
+
+    def step(params):
+        grads = je.sparse_grad(lambda p: p["t"][jnp.array([1])].sum() + p["b"].sum())(params)
+        updates, _ = tx.update(grads, tx.init(params), params if with_params else None)
+        assert is_sparse(updates["t"])
+        return optax.apply_updates(params, updates)
+
+    small, large = ({"t": jnp.ones((n, 4)), "b": jnp.ones(4)} for n in (200, 100_000))
+    with warnings.catch_warnings(action="error", category=je.DenseGradientWarning):
+        for new in step(small), jax.jit(step)(large):
+            assert ((new["t"] == 1).all(), (new["b"] == 0).all()) == (True, True)
+        assert kernels_called(step, large) == []
+
+
+@eager_and_jitted
+@pytest.mark.parametrize("inner", [optim.sgd(0.1), optim.rowwise_adagrad(0.1), optim.adagrad(0.1)])
+def test_apply_if_finite_tests_each_rows_sum(inner, wrap):
+    def overflows(t):
+        return (je.embedding(t, [5, 5]) * 2e38).sum()
+
+    def is_steep_in_padding(t):
+        return jnp.sqrt(je.embedding_bag(t, [[5, 6], [0, 0]], padding_idx=0)).sum()
+
+    tx, table = optax.apply_if_finite(inner, 5), jnp.ones((8, 2))
+    for loss, moved in (overflows, []), (is_steep_in_padding, [5, 6]):
+        got, want = (
+            wrap(make_step(loss, tx, grad))(table, tx.init(table))
+            for grad in (je.sparse_grad, jax.grad)
+        )
+        assert_trees_close((got[0], got[1].inner_state), (want[0], want[1].inner_state))
+        assert np.flatnonzero(got[0][:, 0] != 1).tolist() == moved
 
 
 def test_je_tree_takes_it_as_one_leaf():
@@ -233,9 +264,10 @@ def test_psum_and_pmean(how):
 
 @pytest.mark.cpu_kernels
 @pytest.mark.parametrize("total", [jax.lax.psum, jax.lax.pmean, jax.lax.pmax, jax.lax.pmin])
-def test_jaxs_own_collectives_raise(total):
+@pytest.mark.parametrize("how", ["checked", "unchecked", "vmap", "pmap"])
+def test_jaxs_own_collectives_raise(how, total):
     with pytest.raises((TypeError, ValueError), match=r"je\.tree\.psum"):
-        on_two_devices("unchecked", total)
+        on_two_devices(how, total)
 
 
 @pytest.mark.cpu_kernels
