@@ -67,7 +67,13 @@ def _step(eqn: JaxprEqn, operands: Values) -> Values:
             for x in results
         ]
     if has_rows and name == "optimization_barrier":
-        return operands
+        shorts = iter(
+            jax.lax.optimization_barrier([x.short for x in operands if isinstance(x, Rows)])
+        )
+        return [
+            dataclasses.replace(x, short=next(shorts)) if isinstance(x, Rows) else x
+            for x in operands
+        ]
     try:
         # Even without rows, a branch may give zeros of a table's shape.
         if (

@@ -11,7 +11,6 @@ from jax_embag._base.types import Array, PyTree
 from jax_embag._primitives import optimizer_state
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse.sparse_rows import SparseRows, runs_for, with_runs
-from jax_embag._validation.scalars import hyperparameter
 from jax_embag.optim import _leaves, _parts
 from jax_embag.optim._leaves import Leaf, Params, State, Updates
 
@@ -41,8 +40,8 @@ def adagrad(
         >>> print(update.todense(), state[0].sum_of_squares)
         [ 0.  -0.5  0. ] [12. 16. 12.]
     """
-    start = hyperparameter(initial_accumulator_value, "initial_accumulator_value")
-    eps = hyperparameter(eps, "eps")
+    start = _parts.hyperparameter(initial_accumulator_value, "initial_accumulator_value")
+    eps = _parts.hyperparameter(eps, "eps")
 
     def init(params: Params) -> optax.ScaleByRssState:
         return optax.ScaleByRssState(
@@ -101,8 +100,8 @@ def rowwise_adagrad(
         >>> print(update.todense()[1], state[0].m)
         [-2.  0.  0.  0.] [0. 4. 0.]
     """
-    start = hyperparameter(initial_accumulator_value, "initial_accumulator_value")
-    eps = hyperparameter(eps, "eps")
+    start = _parts.hyperparameter(initial_accumulator_value, "initial_accumulator_value")
+    eps = _parts.hyperparameter(eps, "eps")
     decay = _parts.add_decay(0.0 if weight_decay is None else weight_decay)
 
     def initial(param: Array) -> Array:

@@ -7,33 +7,15 @@ import optax
 
 from jax_embag._base.types import Array, PyTree, Scalar
 from jax_embag._primitives import optimizer_state
-from jax_embag._validation.arrays import is_traced
-from jax_embag._validation.scalars import hyperparameter
 from jax_embag.optim import _leaves, _parts
 from jax_embag.optim._leaves import Leaf, Params, Updates
 
 
 def _decay_rate(value: Scalar, name: str) -> Scalar:
-    value = hyperparameter(value, name)
+    value = _parts.hyperparameter(value, name, is_decay=True)
     if isinstance(value, float) and value >= 1:
         raise ValueError(f"{name} must be below 1, but got {value}.")
-    return _unless_rounded_to(1, value, name)
-
-
-def _unless_rounded_to(limit: int, value: Scalar, name: str) -> Scalar:
-    """`inject_hyperparams` rounds to the parameters' type. A decay of 1 or an eps of 0 gives NaN.
-
-    A traced value cannot be refused, so it is moved to its type's nearest number that works.
-    """
-    if not isinstance(value, Array) or value.dtype not in (jnp.bfloat16, jnp.float16):
-        return value
-    if not is_traced(value) and np.asarray(value) == limit:
-        raise ValueError(
-            f"{name} is {limit} in {value.dtype}, which would make the steps NaN. Pass "
-            "hyperparam_dtype=jnp.float32 to optax.inject_hyperparams."
-        )
-    nearest = float(np.nextafter(*np.array([limit, 0.5], value.dtype)))
-    return jnp.where(value == limit, max(nearest, 1e-30), value.astype(np.float32))
+    return value
 
 
 def adam(
@@ -76,7 +58,7 @@ def adam(
         [ 0.  -0.5  0. ] [0. 1. 0.]
     """
     decays = _decay_rate(b1, "b1"), _decay_rate(b2, "b2")
-    epsilon = _unless_rounded_to(0, hyperparameter(eps, "eps"), "eps")
+    epsilon = _parts.hyperparameter(eps, "eps")
 
     def init(params: Params) -> optax.ScaleByAdamState:
         def zeros() -> PyTree:

@@ -1,5 +1,6 @@
 """`lazy`: any row-separable optax transformation, on the touched rows alone."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Mapping
@@ -23,6 +24,8 @@ from jax_embag._touched_rows.values import Axis, Mixed, MixesRows, Rows, Table, 
 from jax_embag.optim import _leaves, _paths
 from jax_embag.optim._leaves import Params, State, Updates
 from jax_embag.optim._paths import Path
+from jax_embag.optim._rounding import StochasticRoundingState
+from jax_embag.optim._stored_types import StepAndTypes
 
 _ACCUMULATORS = (optax.MultiStepsState, optax.ApplyEvery)
 
@@ -38,7 +41,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
     Args:
         tx: a transformation in which untouched rows do not affect the touched ones. It may reduce
             over a gradient, as clipping does, and do anything with the leaves whose gradients are
-            arrays. It gets parameters and gradients in at least float32.
+            arrays. It gets parameters and gradients in at least float32, but
+            `stochastic_rounding` in it still rounds to each parameter's own type.
 
     Returns:
         A transformation with the state of `tx`. Its `update` reads the program that `tx` traces to,
@@ -61,12 +65,22 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
         updates: Updates, state: State, params: Params = None, **extra: object
     ) -> tuple[Updates, State]:
         rule, gradients = functools.partial(inner.update, **extra), sparse_tree.leaves(updates)
+        stored = updates if params is None else params
+        state = _replaced(state, StochasticRoundingState, lambda x: StepAndTypes.of(x.step, stored))
         if any(map(_leaves.is_sparse, gradients)):
-            return _sparse_step(inner, rule, updates, state, params)
-        steps, state = rule(sparse_tree.map(_leaves.widened, updates), state, _widened(params))
-        return sparse_tree.map(lambda g, step: _leaves.narrowed(step, g), updates, steps), state
+            steps, state = _sparse_step(inner, rule, updates, state, params)
+        else:
+            steps, state = rule(sparse_tree.map(_leaves.widened, updates), state, _widened(params))
+            steps = sparse_tree.map(lambda g, step: _leaves.narrowed(step, g), updates, steps)
+        return steps, _replaced(state, StepAndTypes, lambda x: StochasticRoundingState(x.step))
 
     return optax.GradientTransformationExtraArgs(lambda p: inner.init(_widened(p)), update)
+
+
+def _replaced(state: State, kind: type, change: Function) -> State:
+    """The state with each node of this kind changed."""
+    nodes, tree = compat.flatten(state, is_leaf=lambda node: isinstance(node, kind))
+    return tree.unflatten(change(node) if isinstance(node, kind) else node for node in nodes)
 
 
 def _widened(params: Params) -> Params:
@@ -84,9 +98,7 @@ def _sparse_step(
     def step(rule: Function) -> tuple[list[PyTree], State]:
         given = [*map(_gradient_rows, gradients, axes)]
         read = [*map(_parameter_rows, arrays, axes)]
-        own = jax.tree.map_with_path(
-            functools.partial(_state_rows, dict(zip(paths, axes, strict=True))), state
-        )
+        own = _state_rows(dict(zip(paths, axes, strict=True)), state)
         own_params = None if params is None else tree.unflatten(x for x, _ in read)
         steps, new = interpreter.call(rule, tree.unflatten(given), own, own_params)
         _refuse_accumulators(new)
@@ -142,12 +154,28 @@ def _parameter_rows(param: PyTree, axis: Axis | None) -> tuple[PyTree, PyTree]:
     return Rows(rows, axis), one
 
 
-def _state_rows(axes: Mapping[Path, Axis | None], path: Path, leaf: PyTree) -> PyTree:
-    """A leaf of the state belongs to a table if its path ends in the table's, and it is as high."""
-    axis = next((axes[path[i:]] for i in range(len(path) + 1) if path[i:] in axes), None)
-    if axis is None or not _paths.holds_rows(leaf, axis.table.height):
-        return leaf
-    return Rows(axis.gather(jnp.asarray(leaf)), axis)
+def _state_rows(axes: Mapping[Path, Axis | None], state: State) -> State:
+    """A leaf of the state belongs to a table if its path ends in the table's, and it is as high.
+
+    The path `.mu.emb` may end in those of both `emb` and `mu.emb`. What comes before the right one
+    is the root of a tree like the parameters', so it has the most leaves that match.
+    """
+
+    def roots(path: Path) -> list[Path]:
+        return [path[:i] for i in range(len(path) + 1) if path[i:] in axes]
+
+    matches = collections.Counter(
+        root for path, _ in jax.tree.leaves_with_path(state) for root in roots(path)
+    )
+
+    def rows(path: Path, leaf: PyTree) -> PyTree:
+        root = max(roots(path), key=matches.__getitem__, default=None)
+        axis = None if root is None else axes[path[len(root) :]]
+        if axis is None or not _paths.holds_rows(leaf, axis.table.height):
+            return leaf
+        return Rows(axis.gather(jnp.asarray(leaf)), axis)
+
+    return jax.tree.map_with_path(rows, state)
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -149,4 +149,6 @@ def keeping_zeros(scaled: Leaf, gradient: Leaf) -> Leaf:
 
 
 def narrowed(step: Leaf, gradient: Leaf) -> Leaf:
-    return step if isinstance(step, SparseRows) else step.astype(type_of(gradient))
+    """The step in its gradient's type, except in float16, where steps below 3e-8 would be lost."""
+    dtype = type_of(gradient)
+    return step if isinstance(step, SparseRows) or dtype == np.float16 else step.astype(dtype)

@@ -11,10 +11,25 @@ from jax_embag import tree as sparse_tree
 from jax_embag._base import compat
 from jax_embag._base.types import Array, PyTree, Scalar
 from jax_embag._sparse import sparse_rows
+from jax_embag._validation import scalars
 from jax_embag._validation.arrays import is_traced
-from jax_embag._validation.scalars import hyperparameter
+from jax_embag._validation.scalars import Number
 from jax_embag.optim import _leaves
 from jax_embag.optim._leaves import Leaf, Params, State, Updates
+
+
+def hyperparameter(value: Number, name: str, *, is_decay: bool = False) -> Number | float:
+    """Refuses what `optax.inject_hyperparams` has spoilt by rounding it to the parameters' type.
+
+    In float16, 1e-8 becomes 0. In bfloat16, a decay of 0.999 becomes 1.
+    """
+    too_narrow = (jnp.float16, jnp.bfloat16) if is_decay else (jnp.float16,)
+    if isinstance(value, Array) and value.dtype in too_narrow:
+        raise ValueError(
+            f"{name} has been rounded to {value.dtype}, which is too coarse for it. Pass "
+            "hyperparam_dtype=jnp.float32 to optax.inject_hyperparams."
+        )
+    return scalars.hyperparameter(value, name)
 
 
 def in_float32_or_wider(*parts: optax.GradientTransformation) -> optax.GradientTransformation:

@@ -16,6 +16,7 @@ from jax_embag._sparse.sparse_rows import with_seed
 from jax_embag._validation.scalars import integer
 from jax_embag.optim import _leaves, _paths
 from jax_embag.optim._leaves import Params, Updates
+from jax_embag.optim._stored_types import StepAndTypes
 
 
 class StochasticRoundingState(NamedTuple):
@@ -87,6 +88,7 @@ def stochastic_rounding(seed: int | Array) -> optax.GradientTransformation:
     def update(
         updates: Updates, state: StochasticRoundingState, params: Params = None, **_: object
     ) -> tuple[Updates, StochasticRoundingState]:
+        params = state.as_stored(params) if isinstance(state, StepAndTypes) else params
         steps, tree = compat.flatten(updates, is_leaf=_leaves.is_sparse)
         targets = steps if params is None else tree.flatten_up_to(params)
         step_seed = rounding.draw(rounding.draw(bits, 0), state.step)
@@ -99,7 +101,7 @@ def stochastic_rounding(seed: int | Array) -> optax.GradientTransformation:
             elif is_narrow:
                 _leaves.require_params(params, "stochastic_rounding")
                 steps[i] = _rounded_step(step, target, rounding.draw(step_seed, number))
-        return tree.unflatten(steps), StochasticRoundingState(state.step + 1)
+        return tree.unflatten(steps), jax.tree.map(lambda count: count + 1, state)
 
     return optax.GradientTransformationExtraArgs(
         lambda _: StochasticRoundingState(jnp.zeros((), np.uint32)), update

@@ -1,5 +1,6 @@
 """From the same state, `lazy` takes the dense step on the touched rows, or it refuses."""
 
+import collections
 import functools
 import inspect
 import re
@@ -13,8 +14,9 @@ import pytest
 
 import jax_embag as je
 from jax_embag import optim
+from tests.sharding.support import Placement
 from tests.sparse.support import densified, make_step, touched
-from tests.support import assert_equal
+from tests.support import assert_equal, assert_trees_close
 
 HEIGHT, ROWS, IDS = 23, [2, 5, 20], np.array([5, 2, 20, 5, 5])
 SHAPES = {"table": (HEIGHT, 4), "bias": (HEIGHT,), "head": (4, 3)}
@@ -219,6 +221,41 @@ def test_a_table_that_a_label_function_freezes_stays_as_it_is():
     tx = optim.lazy(optax.partition({"frozen": optax.set_to_zero(), "trained": sgd}, labels))
     table, step = jnp.ones((2000, 2)), jax.jit(make_step(lambda t: t[IDS].sum(), tx))
     assert_equal(step(table, tx.init(table))[0], table)
+
+
+Inner = collections.namedtuple("Inner", "emb")
+Outer = collections.namedtuple("Outer", "emb mu")
+
+
+@pytest.mark.parametrize(
+    "tree", [lambda x, y: {"emb": x, "mu": {"emb": y}}, lambda x, y: Outer(x, Inner(y))]
+)
+def test_a_path_may_end_in_another_parameters(tree):
+    params, tx = tree(*[jnp.ones((5, 2))] * 2), optim.lazy(adam)
+    gradient = tree(*(je.SparseRows.from_rows([i], jnp.ones((1, 2)), (5, 2)) for i in (1, 3)))
+    got, want = (jax.jit(tx.update)(g, tx.init(params)) for g in (gradient, densified(gradient)))
+    assert_trees_close(densified(got), want)
+
+
+def with_state_by_row(width):
+    def update(g, state, params=None):
+        state += (g**2).mean(axis=1, keepdims=True)
+        return g / (1 + state.sum(axis=1, keepdims=True)), state
+
+    return optax.GradientTransformation(lambda p: jnp.zeros((len(p), width)), update)
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("layout", ["columns", "rows and columns"])
+def test_state_by_row_beside_a_table_split_by_columns(layout, rng):
+    parts = optim.rowwise_adagrad(0.1), with_state_by_row(1), with_state_by_row(3)
+    tx, place = optim.lazy(chain(*parts)), Placement(layout, "explicit")
+    table = jnp.asarray(rng.standard_normal((24, 8)), "float32")
+    step = jax.jit(make_step(lambda t: jnp.sin(je.embedding(t, IDS)).sum(), tx))
+    want = step(*step(table, tx.init(table)))
+    with jax.set_mesh(place.mesh):
+        got = step(*step(place.table(table), tx.init(place.table(table))))
+    assert_trees_close(got, want)
 
 
 def test_noise_has_its_distribution_on_the_touched_rows():

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jax_embag as je
-from tests.sparse.support import densified, is_sparse, make_step, touched, train
+from tests.sparse.support import densified, is_sparse, touched, train
 from tests.support import T, assert_close, assert_equal, assert_trees_close, x64_for
 
 optim = je.optim
@@ -272,15 +272,18 @@ def test_adams_mask_is_adamws(mask, params):
     assert_trees_close(got, train(loss, optax.adamw(0.1, **options), params, batches, jax.grad))
 
 
-@pytest.mark.parametrize(("dtype", "name"), [("bfloat16", "b2"), ("float16", "eps")])
-def test_hyperparameters_that_round_to_their_limit_give_no_nan(dtype, name):
-    tx, table = optax.inject_hyperparams(optim.adam)(0.1), jnp.asarray(T, dtype)
-    with pytest.raises(ValueError, match=f"{name} is . in {dtype}.*hyperparam_dtype"):
-        tx.init(table)
-    step = make_step(lambda t: (t[np.array([1, 3])] * np.array([1, 0])).sum(), tx)
-    moved, _ = jax.jit(lambda table: step(table, tx.init(table)))(table)
-    assert jnp.isfinite(moved).all()
-    assert moved[1, 0] < 2
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [(optim.adam, "bfloat16")]
+    + [(x, "float16") for x in (optim.adam, optim.adagrad, optim.rowwise_adagrad, optim.sgd)],
+)
+def test_injected_hyperparameters_are_right_or_refused(make, dtype):
+    table, inject = jnp.asarray(T, dtype), optax.inject_hyperparams
+    for init in inject(make)(0.1).init, jax.jit(inject(make)(0.1).init):
+        with pytest.raises(ValueError, match=f"rounded to {dtype}.*hyperparam_dtype"):
+            init(table)
+    tx, gradient = inject(make, hyperparam_dtype="float32")(0.1), repeated_id_gradient()
+    assert_close(*(x.update(gradient, x.init(table), table)[0].todense() for x in (tx, make(0.1))))
 
 
 def test_tree_map_params_visits_each_parameters_state(params):

@@ -8,6 +8,7 @@ import pytest
 
 import jax_embag as je
 from jax_embag._ffi import selection
+from tests.sparse.support import make_step
 from tests.support import assert_equal
 
 narrow_types = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -45,6 +46,62 @@ def test_many_tiny_steps_add_up(dtype, sparse, path):
     error = 4 * unit * np.sqrt(steps / 64 / (64 * 67))
     got = final_mean(optax.chain(sgd, je.optim.stochastic_rounding(0)))
     assert got == pytest.approx(1 + steps * unit / 64, abs=error)
+
+
+def partitioned(*parts):
+    return optax.partition({0: optax.chain(*parts), 1: parts[0]}, [0, 0, 1])
+
+
+INSIDE_LAZY = {
+    "a chain": optax.chain,
+    "a branch": lambda *parts: optax.apply_if_finite(optax.chain(*parts), 1),
+    "a partition": partitioned,
+}
+
+
+@pytest.mark.parametrize("grad", [je.sparse_grad, jax.grad])
+@pytest.mark.parametrize("name", INSIDE_LAZY)
+def test_it_rounds_inside_lazy(name, grad):
+    tx = je.optim.lazy(INSIDE_LAZY[name](optax.sgd(2e-4), je.optim.stochastic_rounding(1)))
+    params, ids = [jnp.ones((3, 512), "bfloat16")] * 3, np.array([1])
+    step = make_step(lambda p: p[0][ids].sum() + p[1].sum() + p[2].sum(), tx, grad)
+    new, _ = jax.lax.fori_loop(0, 1000, lambda _, old: step(*old), (params, tx.init(params)))
+    means = [x.mean(axis=1, dtype="float32") for x in new]
+    last = 1 if name == "a partition" else 0.8
+    # Each element moves by a binomial number of units of 2⁻⁸. This allows four standard errors.
+    np.testing.assert_allclose(means, [[1, 0.8, 1], [0.8] * 3, [last] * 3], atol=0.005)
+
+
+@narrow_types
+def test_inside_lazy_it_draws_the_same_bits(dtype, rng):
+    table, rounding = (
+        jnp.asarray(rng.standard_normal((9, 40)), dtype),
+        je.optim.stochastic_rounding(0),
+    )
+    step = je.SparseRows.from_rows([7, 2], rng.normal(0, 0.01, (2, 40)), table.shape)
+    apply = jax.jit(lambda tx, t: t + tx.update(step, tx.init(t), t)[0], static_argnums=0)
+    assert_equal(apply(je.optim.lazy(rounding), table), apply(rounding, table))
+
+
+@pytest.mark.parametrize("sgd", [je.optim.sgd(1e-8), je.optim.lazy(optax.sgd(1e-8))])
+def test_a_float16_array_keeps_steps_below_its_least_number(sgd):
+    tx, zeros = optax.chain(sgd, je.optim.stochastic_rounding(0)), jnp.zeros(40_000, "float16")
+    new = optax.apply_updates(zeros, tx.update(zeros + 1, tx.init(zeros), zeros)[0])
+    assert new.dtype == np.float16
+    assert np.mean(np.asarray(new, float)) == pytest.approx(-1e-8, rel=0.05)
+
+
+def test_what_would_undo_the_rounding_is_refused():
+    table, rounding = jnp.ones((2, 2), "bfloat16"), je.optim.stochastic_rounding(0)
+    step = je.SparseRows.from_rows([1], table[:1], table.shape)
+    for tx, params, message in [
+        (optax.chain(rounding, optax.scale(1.0)), table, "Put stochastic_rounding last"),
+        (optax.apply_if_finite(rounding, 1), table, "outside any wrapper"),
+        (je.optim.lazy(rounding), None, "needs the parameters"),
+        (je.optim.lazy(optax.flatten(rounding)), [table], "cannot tell their types"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            tx.update([step] if isinstance(params, list) else step, tx.init(table), params)
 
 
 @narrow_types

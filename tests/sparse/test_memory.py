@@ -175,6 +175,17 @@ def test_features_are_counted_together_only_while_their_ids_fit_32_bits():
     )
 
 
+def test_rounding_inside_lazy_makes_nothing_as_large_as_the_table():
+    tx = optim.lazy(optax.chain(optax.sgd(0.1), optim.stochastic_rounding(0)))
+    checked_program(make_step(weighted, tx), tx, "bfloat16")
+
+
+@pytest.mark.parametrize("inner", ["sgd", "adam with decay"])
+def test_stock_apply_if_finite_works_in_place(inner):
+    tx = optax.apply_if_finite(OPTIMIZERS[inner], 3)
+    checked_program(make_step(weighted, tx), tx)
+
+
 def test_a_table_frozen_by_stock_optax_is_not_copied():
     parts = {"frozen": optax.set_to_zero(), "trained": optim.sgd(0.1)}
     tx = optax.partition(parts, {"table": "frozen", "weights": "trained"})
