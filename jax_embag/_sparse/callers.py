@@ -44,19 +44,19 @@ class Wants(enum.Enum):
     """What a caller is after."""
 
     PRIVATE_LEAVES = enum.auto()
-    # The rest are for callers that do not know a `SparseRows`. The first three can keep it sparse.
+    # The rest do not know a `SparseRows`, but the next three can be served without a dense array.
     ZEROS = enum.auto()  # `zeros_like` of each leaf, as in `optax.set_to_zero`
     FINITENESS = enum.auto()  # the test in `optax.apply_if_finite`
     BRANCH = enum.auto()  # a result of the `cond` in that and in optax's other conditions
     STRUCTURE = enum.auto()
     PATHS = enum.auto()
-    REFUSED = enum.auto()
     MAP = enum.auto()
     LEAVES = enum.auto()
+    REFUSED = enum.auto()  # see `_REFUSED`
 
 
 def wants() -> Wants:
-    """Only a `tree_flatten` method may call this."""
+    """Only the methods that JAX calls to flatten may call this."""
     start = sys._getframe(2)
     helpers, caller = _skip(start, _is_helper)
     flattens = _module(start) == _TREE_UTIL and _name(start) in _FLATTEN
@@ -75,9 +75,10 @@ def wants() -> Wants:
 
 
 def warn(warning: Warning) -> None:
-    """Warns at the line that used the helpers. Only a method that they call may call this."""
-    helpers, _ = _skip(sys._getframe(2), _is_helper)
-    warnings.warn(warning, stacklevel=3 + len(helpers))
+    """Warns at the line that used the helpers to flatten or unflatten a `SparseRows`."""
+    own, start = _skip(sys._getframe(), lambda x: _module(x).startswith("jax_embag._sparse."))
+    helpers, _ = _skip(start, _is_helper)
+    warnings.warn(warning, stacklevel=1 + len(own) + len(helpers))
 
 
 def _is_helper(frame: FrameType) -> bool:

@@ -36,6 +36,7 @@ from jax_embag._validation.arrays import as_floats, as_integers, describe, is_tr
 from jax_embag._validation.scalars import float_type, integer
 
 Gradient = CooGrad | SortedGrad
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, ("_key", "_gradient", "_seed")))
 # From this many elements on, making a gradient dense for a caller gives a warning.
 _LARGE = 100_000
 
@@ -62,7 +63,7 @@ class _FusedDecay(NamedTuple):
     table: Array
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_pytree_with_keys_class
 class SparseRows(metaclass=advice.Advising):
     """An array that is zero outside the rows that it touches: a table's gradient, or its update.
 
@@ -238,7 +239,14 @@ class SparseRows(metaclass=advice.Advising):
         return f"SparseRows({describe(self)})"
 
     def tree_flatten(self) -> tuple[Sequence[PyTree], _Static]:
-        match wanted := callers.wants():
+        return self._flatten(callers.wants())
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], _Static]:
+        children, static = self._flatten(callers.wants())
+        return list(zip(_KEYS, children, strict=True)), static
+
+    def _flatten(self, wanted: Wants) -> tuple[Sequence[PyTree], _Static]:
+        match wanted:
             case Wants.PRIVATE_LEAVES | Wants.BRANCH:
                 is_result = wanted is Wants.BRANCH and isinstance(self._key, Array)
                 own = _summed(self) if is_result else self
@@ -356,7 +364,7 @@ def _summed(sparse: SparseRows) -> SparseRows:
     """The same value with a stored row for each run: one structure for every optimizer's update."""
     _require_unrounded(sparse)
     runs = runs_of(sparse)
-    return with_runs(sparse, runs.with_sums(update.run_sums(runs)))
+    return as_update(with_runs(sparse, runs.with_sums(update.run_sums(runs))))
 
 
 def _zeros_like(sparse: SparseRows) -> SparseRows:
@@ -452,6 +460,11 @@ def sum_over_devices(sparse: SparseRows, axes: meshes.Axes) -> SparseRows:
 def presorted(sparse: SparseRows) -> SparseRows:
     """The same value, sorted, so that its later users need not sort it again."""
     return _changed(sparse, _gradient=runs_of(sparse))
+
+
+def as_update(sparse: SparseRows) -> SparseRows:
+    """The same value, read as float32 if it was float16, which has no steps below 3e-8."""
+    return _changed(sparse, _dtype=np.dtype(np.float32)) if sparse._dtype == np.float16 else sparse
 
 
 def with_seed(sparse: SparseRows, seed: Array) -> SparseRows:

@@ -19,19 +19,18 @@ def ids(runs: SortedGrad, num_rows: int) -> Array:
     return jnp.where(runs.in_use(), kernel_ids(runs.rows, num_rows), num_rows)
 
 
-def _for(runs: SortedGrad, table: Array) -> SortedGrad:
+def _fitted(runs: SortedGrad, table: Array) -> SortedGrad:
     """The runs for an array whose columns may not be split as the table's are: state by row."""
-    if not runs.sharding or any(meshes.spec_of(table)[1:]):
+    if not runs.sharding or not runs.sharding.columns or any(meshes.spec_of(table)[1:]):
         return runs
     sharding = dataclasses.replace(runs.sharding, columns=())
-    no_values = jnp.zeros((runs.rows.size, 0), runs.values.dtype)
-    return runs.with_sums(no_values).replace(sharding=sharding)
+    return runs.with_sums(runs.rows[:, None]).replace(sharding=sharding)  # No value is read.
 
 
 def get(runs: SortedGrad, table: Array, dtype: DType) -> Array:
     """`[R, D]`, with zeros for unused runs."""
     if runs.sharding:
-        runs = _for(runs, table)
+        runs = _fitted(runs, table)
         return runs.map_shards(get, [runs.reshard(table)], [2], dtype=dtype)[0]
     height = table.shape[0]
     flat = jnp.reshape(table, (height, math.prod(table.shape[1:])))
@@ -43,7 +42,7 @@ def get(runs: SortedGrad, table: Array, dtype: DType) -> Array:
 def put(runs: SortedGrad, table: Array, rows: Array) -> Array:
     table = jnp.asarray(table)
     if runs.sharding:
-        runs = _for(runs, table)
+        runs = _fitted(runs, table)
         (new,) = runs.map_shards(put, [*map(runs.reshard, (table, rows))], [table.ndim])
         return meshes.reshard_like(new, table)
     return put_at(table, ids(runs, table.shape[0]), rows)

@@ -67,13 +67,7 @@ def _step(eqn: JaxprEqn, operands: Values) -> Values:
             for x in results
         ]
     if has_rows and name == "optimization_barrier":
-        shorts = iter(
-            jax.lax.optimization_barrier([x.short for x in operands if isinstance(x, Rows)])
-        )
-        return [
-            dataclasses.replace(x, short=next(shorts)) if isinstance(x, Rows) else x
-            for x in operands
-        ]
+        return [*map(_behind_barrier, operands)]
     try:
         # Even without rows, a branch may give zeros of a table's shape.
         if (
@@ -94,6 +88,13 @@ def _step(eqn: JaxprEqn, operands: Values) -> Values:
         return _apply(eqn, [x for x in operands if not isinstance(x, Mixed)], wholes)
     except MixesRows as error:
         return [next(iter(error.args), _at(eqn, name))] * len(eqn.outvars)
+
+
+def _behind_barrier(value: Value) -> Value:
+    """Stochastic rounding needs its barrier, or XLA would skip a rounding that is widened again."""
+    if not isinstance(value, Rows):
+        return value
+    return dataclasses.replace(value, short=jax.lax.optimization_barrier(value.short))
 
 
 def _at(eqn: JaxprEqn, primitive: str) -> Mixed:

@@ -71,7 +71,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
             steps, state = _sparse_step(inner, rule, updates, state, params)
         else:
             steps, state = rule(sparse_tree.map(_leaves.widened, updates), state, _widened(params))
-            steps = sparse_tree.map(lambda g, step: _leaves.narrowed(step, g), updates, steps)
+        steps = sparse_tree.map(lambda g, step: _leaves.narrowed(step, g), updates, steps)
         return steps, _replaced(state, StepAndTypes, lambda x: StochasticRoundingState(x.step))
 
     return optax.GradientTransformationExtraArgs(lambda p: inner.init(_widened(p)), update)
@@ -201,7 +201,7 @@ def _rows_of(value: Value, axis: Axis | None, shape: Shape, what: str) -> Array:
 def _step_of(value: Value, gradient: PyTree, axis: Axis | None) -> PyTree:
     step = _rows_of(value, axis, np.shape(gradient), "an update")
     if axis is None:
-        return _leaves.narrowed(step, gradient)
+        return step
     runs = axis.table.runs
     return axis.filled(step, 0).reshape(runs.rows.size, runs.values.shape[1])
 

@@ -150,5 +150,6 @@ def keeping_zeros(scaled: Leaf, gradient: Leaf) -> Leaf:
 
 def narrowed(step: Leaf, gradient: Leaf) -> Leaf:
     """The step in its gradient's type, except in float16, where steps below 3e-8 would be lost."""
-    dtype = type_of(gradient)
-    return step if isinstance(step, SparseRows) or dtype == np.float16 else step.astype(dtype)
+    if isinstance(step, SparseRows):
+        return sparse_rows.as_update(step)
+    return step if type_of(gradient) == np.float16 else step.astype(type_of(gradient))

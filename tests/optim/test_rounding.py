@@ -83,10 +83,12 @@ def test_inside_lazy_it_draws_the_same_bits(dtype, rng):
     assert_equal(apply(je.optim.lazy(rounding), table), apply(rounding, table))
 
 
+@pytest.mark.parametrize("grad", [je.sparse_grad, jax.grad])
 @pytest.mark.parametrize("sgd", [je.optim.sgd(1e-8), je.optim.lazy(optax.sgd(1e-8))])
-def test_a_float16_array_keeps_steps_below_its_least_number(sgd):
-    tx, zeros = optax.chain(sgd, je.optim.stochastic_rounding(0)), jnp.zeros(40_000, "float16")
-    new = optax.apply_updates(zeros, tx.update(zeros + 1, tx.init(zeros), zeros)[0])
+def test_float16_keeps_steps_below_its_least_number(sgd, grad):
+    tx = optax.chain(sgd, optax.scale(1.0), je.optim.stochastic_rounding(0))
+    zeros, ids = jnp.zeros((2, 20_000), "float16"), np.arange(2)
+    new, _ = jax.jit(make_step(lambda t: t[ids].sum(), tx, grad))(zeros, tx.init(zeros))
     assert new.dtype == np.float16
     assert np.mean(np.asarray(new, float)) == pytest.approx(-1e-8, rel=0.05)
 

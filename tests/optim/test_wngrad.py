@@ -32,7 +32,9 @@ def test_the_rule_with_one_accumulator_for_each_leaf(rng, dtype):
             updates, state = tx.update(grads, state)
             for name, grad in grads.items():
                 g = np.asarray(grad, float)
-                assert updates[name].dtype == grad.dtype
+                assert updates[name].dtype == (
+                    np.float32 if grad.dtype == np.float16 else grad.dtype
+                )
                 assert_close(updates[name], -0.7 * g / (b[name] + 0.5))
                 b[name] += (g**2).sum() / (b[name] + 0.5)
                 assert state[0].b[name].dtype == ("float64" if dtype == "float64" else "float32")
