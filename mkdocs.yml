@@ -39,7 +39,7 @@ plugins:
 
 nav:
   - Overview: index.md
-  - Start: [installing.md, tutorial.md, converting.md]
+  - Start: [installing.md, tutorial.md, converting.md, CHANGELOG.md]
   - Tasks:
       - layers.md
       - many-tables.md

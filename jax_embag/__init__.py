@@ -39,7 +39,7 @@ _sys.modules[f"{__name__}._bags"] = _sys.modules[Bags.__module__]
 
 _register_with_flax()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BackendInfo",

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_embag._base.limits import check_limits
-from jax_embag._base.promotion import accumulation_dtype, canonical, common_type, is_real
+from jax_embag._base.promotion import accumulation_dtype, common_type, is_real
 from jax_embag._base.types import (
     Array,
     ArrayInput,
@@ -26,6 +26,7 @@ from jax_embag._formats.bag_csr import kernel_ids
 from jax_embag._formats.gradients import CooGrad, Form, SortedGrad
 from jax_embag._primitives import update
 from jax_embag._primitives.barrier import wait_if_used
+from jax_embag._primitives.check_ids import reporting_bad_ids
 from jax_embag._primitives.sort import sort
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.table import TableSharding
@@ -105,7 +106,8 @@ class SparseRows(metaclass=advice.Advising):
 
         Args:
             indices: ids of any shape, which may repeat. The id `shape[0]` is padding, as in
-                `rows()`. Any other id outside the table raises if known, and is dropped if traced.
+                `rows()`. Any other id outside the table raises if it is known, and is printed on
+                stderr and left out if it is traced.
             values: floats, `[*indices.shape, *shape[1:]]`.
             shape: the table's.
         """
@@ -122,10 +124,9 @@ class SparseRows(metaclass=advice.Advising):
         if (known := known_values.on_host(ids)) is not None:
             known_values.check_in_table_or_at_end(known, shape[0])
         narrow = kernel_ids(jnp.asarray(ids), shape[0])
-        gradient = coo.of_rows(
-            narrow, (narrow >= 0) & (narrow < shape[0]), jnp.asarray(rows), shape
-        )
-        return make(gradient, shape, canonical(rows.dtype))
+        if known is None:
+            narrow = reporting_bad_ids(narrow, shape[0], is_padding=narrow == shape[0])
+        return of_rows(narrow, jnp.asarray(rows), shape)
 
     @property
     def shape(self) -> Shape:
@@ -396,6 +397,11 @@ def make(gradient: Gradient, shape: Shape, dtype: DType, seed: Array | None = No
     sparse._gradient, sparse._seed, sparse._fused_decay = gradient, seed, None
     sparse._shape, sparse._dtype = shape, dtype
     return sparse
+
+
+def of_rows(ids: Array, rows: Array, shape: Shape) -> SparseRows:
+    """`from_rows` without its checks. Any id outside the table is padding."""
+    return make(coo.of_rows(ids, (ids >= 0) & (ids < shape[0]), rows, shape), shape, rows.dtype)
 
 
 def require_single(sparse: SparseRows) -> None:

@@ -11,7 +11,7 @@ from jax_embag._formats import segments
 from jax_embag._formats.bag_csr import NO_ROW, kernel_ids
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.table import Role, TableSharding
-from jax_embag._sparse.sparse_rows import SparseRows, presorted, rows_of
+from jax_embag._sparse.sparse_rows import SparseRows, of_rows, presorted, rows_of
 from jax_embag.optim import _leaves
 
 
@@ -58,7 +58,7 @@ def added(held: HeldRows, gradient: SparseRows, mini_step: Array, max_ids: int) 
 
 
 def total(held: HeldRows, shape: Shape) -> SparseRows:
-    return SparseRows.from_rows(jnp.where(held.ids < 0, shape[0], held.ids), held.values, shape)
+    return of_rows(held.ids, held.values, shape)
 
 
 def without(held: HeldRows, rows: Array, height: int) -> HeldRows:

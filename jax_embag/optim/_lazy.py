@@ -1,9 +1,7 @@
 """`lazy`: any row-separable optax transformation, on the touched rows alone."""
 
-import collections
 import contextlib
 import functools
-from collections.abc import Mapping
 from typing import NoReturn
 
 import jax
@@ -23,7 +21,6 @@ from jax_embag._touched_rows import interpreter
 from jax_embag._touched_rows.values import Axis, Mixed, MixesRows, Rows, Table, Value, Whole
 from jax_embag.optim import _leaves, _paths
 from jax_embag.optim._leaves import Params, State, Updates
-from jax_embag.optim._paths import Path
 from jax_embag.optim._rounding import StochasticRoundingState
 from jax_embag.optim._stored_types import StepAndTypes
 
@@ -91,14 +88,16 @@ def _sparse_step(
     tx: optax.GradientTransformation, rule: Function, updates: Updates, state: State, params: Params
 ) -> tuple[Updates, State]:
     gradients, tree = compat.flatten(updates, is_leaf=_leaves.is_sparse)
-    paths = [path for path, _ in jax.tree.leaves_with_path(updates, is_leaf=_leaves.is_sparse)]
     arrays = [None] * len(gradients) if params is None else tree.flatten_up_to(params)
     axes = [_row_axis(*pair) for pair in zip(gradients, arrays, strict=True)]
+    tables = dict(zip(_paths.arrays_by_path(updates, _leaves.is_sparse), axes, strict=True))
+    owners = _paths.owners(state, tables)
+    held = [(tables.get(owners[path]), x) for path, x in _paths.arrays_by_path(state).items()]
 
     def step(rule: Function) -> tuple[list[PyTree], State]:
         given = [*map(_gradient_rows, gradients, axes)]
         read = [*map(_parameter_rows, arrays, axes)]
-        own = _state_rows(dict(zip(paths, axes, strict=True)), state)
+        own = compat.flatten(state)[1].unflatten(_state_rows(*x) for x in held)
         own_params = None if params is None else tree.unflatten(x for x, _ in read)
         steps, new = interpreter.call(rule, tree.unflatten(given), own, own_params)
         _refuse_accumulators(new)
@@ -154,28 +153,10 @@ def _parameter_rows(param: PyTree, axis: Axis | None) -> tuple[PyTree, PyTree]:
     return Rows(rows, axis), one
 
 
-def _state_rows(axes: Mapping[Path, Axis | None], state: State) -> State:
-    """A leaf of the state belongs to a table if its path ends in the table's, and it is as high.
-
-    The path `.mu.emb` may end in those of both `emb` and `mu.emb`. What comes before the right one
-    is the root of a tree like the parameters', so it has the most leaves that match.
-    """
-
-    def roots(path: Path) -> list[Path]:
-        return [path[:i] for i in range(len(path) + 1) if path[i:] in axes]
-
-    matches = collections.Counter(
-        root for path, _ in jax.tree.leaves_with_path(state) for root in roots(path)
-    )
-
-    def rows(path: Path, leaf: PyTree) -> PyTree:
-        root = max(roots(path), key=matches.__getitem__, default=None)
-        axis = None if root is None else axes[path[len(root) :]]
-        if axis is None or not _paths.holds_rows(leaf, axis.table.height):
-            return leaf
-        return Rows(axis.gather(jnp.asarray(leaf)), axis)
-
-    return jax.tree.map_with_path(rows, state)
+def _state_rows(axis: Axis | None, leaf: PyTree) -> PyTree:
+    if axis is None or not _paths.holds_rows(leaf, axis.table.height):
+        return leaf
+    return Rows(axis.gather(jnp.asarray(leaf)), axis)
 
 
 def _refuse(reason: str) -> NoReturn:

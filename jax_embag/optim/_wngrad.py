@@ -15,7 +15,6 @@ from jax_embag._formats.stack_names import table_heights
 from jax_embag._primitives.pool import pool
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse.sparse_rows import SparseRows, runs_of, with_runs
-from jax_embag._validation.scalars import hyperparameter
 from jax_embag.optim import _leaves, _parts, _paths
 from jax_embag.optim._leaves import Leaf, Params, Updates
 from jax_embag.optim._paths import Path
@@ -71,10 +70,10 @@ def _growth_by_table(stack: Leaf, divisors: Array, heights: Shape) -> Array:
 
 
 def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransformation:
-    initial_accumulator_value = hyperparameter(
+    initial_accumulator_value = _parts.hyperparameter(
         initial_accumulator_value, "initial_accumulator_value"
     )
-    eps = hyperparameter(eps, "eps")
+    eps = _parts.hyperparameter(eps, "eps")
     if all(isinstance(x, float) and x == 0 for x in (initial_accumulator_value, eps)):
         raise ValueError(
             "initial_accumulator_value and eps are both 0, so the first step would divide by "

@@ -235,6 +235,9 @@ WRITERS = {
     "reset_rows": lambda table, rows: je.optim.reset_rows(SGD, table, SGD.init(table), rows, 0.0)[
         0
     ],
+    "from_rows": lambda table, rows: (
+        table + je.SparseRows.from_rows(rows, jnp.ones((len(rows), 2)), table.shape)
+    ),
     "renorm_rows": lambda table, rows: je.renorm_rows(table, rows, 1.0),
     "sparse_wngrad_update": lambda table, rows: (
         je.optim.sparse_wngrad_update(table, 1.0, rows, jnp.ones((len(rows), 2)), 1.0).param
@@ -252,6 +255,18 @@ def test_a_function_that_writes_rows_reports_a_traced_bad_id(path, capfd, write)
         write(table, rows)
 
 
+def test_padding_that_a_writer_allows_is_not_reported():
+    result = run_python("-c", PADDED_WRITES)
+    assert (result.stdout, "jax_embag" in result.stderr) == ("[0. 1. 0.] [0. 1. 0.]\n", False)
+
+
+PADDED_WRITES = """
+import jax, jax.numpy as jnp, jax_embag as je
+tx, table = je.optim.sgd(1.0), jnp.zeros(3)
+reset = jax.jit(lambda rows: je.optim.reset_rows(tx, table, tx.init(table), rows, 1.0)[0])
+added = jax.jit(lambda rows: table + je.SparseRows.from_rows(rows, jnp.ones(2), (3,)))
+print(reset(jnp.array([1, -5])), added(jnp.array([1, 3])))
+"""
 MANY_BAD_BATCHES = """
 import time, jax, jax.numpy as jnp, jax_embag as je
 run = jax.jit(je.sparse_grad(lambda table, ids: je.embedding(table, ids).sum()))
