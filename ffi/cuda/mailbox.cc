@@ -1,22 +1,31 @@
 #include "ffi/cuda/mailbox.h"
 
 #include <cuda_runtime_api.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <new>
 #include <thread>
 
 namespace embag::cuda {
 namespace {
 
-// The memory is the module's and not CUDA's, so the thread can read it while the process exits.
 constexpr int kMailboxes = 32;
-alignas(4096) Mailbox mailboxes[kMailboxes];
+constexpr size_t kBytes = kMailboxes * sizeof(Mailbox);
+
+// The memory is not CUDA's, so the thread can read it while the process exits. It is a shared
+// mapping, because after a fork, Linux could copy a private page away from under the GPU.
+Mailbox* mailboxes = nullptr;
+pid_t owner = 0;
 
 void Deliver() {
-  for (Mailbox& mailbox : mailboxes) {
+  if (getpid() != owner) return;  // A forked child is exiting.
+  for (int device = 0; device < kMailboxes; ++device) {
+    Mailbox& mailbox = mailboxes[device];
     if (!mailbox.is_full) continue;
     std::atomic_thread_fence(std::memory_order_acquire);
     Report(mailbox.fault, mailbox.for_gradient);
@@ -26,11 +35,16 @@ void Deliver() {
 }
 
 bool StartDelivery() {
+  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw std::bad_alloc();
+  mailboxes = static_cast<Mailbox*>(memory);
+  owner = getpid();
+
   // XLA may be recording this thread's launches, and in that mode CUDA refuses to map memory.
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   cudaThreadExchangeStreamCaptureMode(&mode);
-  const cudaError_t status = cudaHostRegister(mailboxes, sizeof mailboxes,
-                                              cudaHostRegisterPortable | cudaHostRegisterMapped);
+  const cudaError_t status =
+      cudaHostRegister(mailboxes, kBytes, cudaHostRegisterPortable | cudaHostRegisterMapped);
   cudaThreadExchangeStreamCaptureMode(&mode);
   if (status != cudaSuccess) {
     std::fprintf(stderr, "jax_embag: bad ids on the GPU cannot be printed (%s).\n",

@@ -58,8 +58,8 @@ class Findings:
             inputs = _placed(operands, eqn.params.get("in_shardings"))
             outputs = jaxprs.interpret(compat.inner_jaxprs(eqn)[0], inputs, self.step)
             return _placed(outputs, eqn.params.get("out_shardings"))
-        elif has_guard(eqn) and (rule := _RULES.get(eqn.primitive.name)):
-            results, flag = rule(eqn, operands)
+        elif has_guard(eqn):
+            results, flag = _RULES.get(eqn.primitive.name, _opaque_call)(eqn, operands)
             self.flags.append(flag)
             return results
         return jaxprs.rebind(eqn, operands)
@@ -113,11 +113,11 @@ def _while(eqn: JaxprEqn, operands: Arrays) -> Outcome:
 
     def advance(consts: Arrays, carry: Arrays, flag: Array) -> Outcome:
         carry, own = _run(body, [*consts[first:], *carry])
-        return carry, flag | own | _run(predicate, [*consts[:first], *carry])[1]
+        return carry, flag | own | _flag_alone(predicate, [*consts[:first], *carry])
 
     # Under `vmap` the predicate has axes, with which all that is carried must start.
-    (goes_on,), flag = _run(predicate, [*consts[:first], *carry])
-    flag = jnp.broadcast_to(flag, goes_on.shape)
+    shape = compat.type_of_atom(compat.open_jaxpr(predicate)[0].outvars[0]).shape
+    flag = jnp.broadcast_to(_flag_alone(predicate, [*consts[:first], *carry]), shape)
     *results, flag = jaxprs.rebind(
         eqn,
         [*consts[:first], *consts, *carry, flag],
@@ -141,16 +141,22 @@ def _shard_map(eqn: JaxprEqn, operands: Arrays) -> Outcome:
     return outcome
 
 
-def _custom_derivative(eqn: JaxprEqn, operands: Arrays) -> Outcome:
-    """The call stays, for an outer derivative. Of its copy, only the way to the ids is kept."""
-    return jaxprs.rebind(eqn, operands), _run(eqn.params["call_jaxpr"], operands)[1]
+def _opaque_call(eqn: JaxprEqn, operands: Arrays) -> Outcome:
+    """A call that must stay as it is, such as one with a custom derivative."""
+    for program in compat.inner_jaxprs(eqn):
+        if len(compat.open_jaxpr(program)[0].invars) == len(operands):
+            return jaxprs.rebind(eqn, operands), _flag_alone(program, operands)
+    return jaxprs.rebind(eqn, operands), jnp.zeros((), np.int32)
 
 
-_RULES = {
-    "scan": _scan,
-    "cond": _cond,
-    "while": _while,
-    "shard_map": _shard_map,
-    "custom_jvp_call": _custom_derivative,
-    "custom_vjp_call": _custom_derivative,
-}
+def _flag_alone(program: Jaxpr | ClosedJaxpr, inputs: Arrays) -> Array:
+    """Runs a second copy of a program, of which XLA keeps only what computes the ids.
+
+    Equations without results, such as prints, are left out so that they happen once.
+    """
+    jaxpr, consts = compat.open_jaxpr(program)
+    silent = jaxpr.replace(eqns=[eqn for eqn in jaxpr.eqns if eqn.outvars])
+    return _run(ClosedJaxpr(silent, consts), inputs)[1]
+
+
+_RULES = {"scan": _scan, "cond": _cond, "while": _while, "shard_map": _shard_map}

@@ -206,8 +206,9 @@ def _zero_if(is_bad: Array, gradient: Array | CooGrad) -> Array | CooGrad:
 def _to_wait_for(gradient: CooGrad) -> PyTree:
     """Arrays that are ready only once the whole gradient is.
 
-    A barrier keeps its operands in memory until the backward pass ends. The keys come from all that
-    the other integers do, and one of many keys stands for the rest, which the sort can then free.
+    A barrier keeps its operands in memory until the backward pass ends. The bag ids are ready when
+    the keys are, so they are left out. If the keys are many, one stands for all, so that the sort
+    can free them.
     """
     keys = gradient.keys
     if isinstance(keys.size, int) and keys.size >= _MANY_KEYS and not any(meshes.spec_of(keys)):

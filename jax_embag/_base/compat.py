@@ -98,8 +98,11 @@ def _program_input(tensor: Any, attributes: Any) -> ProgramInput:
     return ProgramInput(shape, holds_ids, mesh, spec)
 
 
-def is_for_export(context: mlir.LoweringRuleContext) -> bool:
-    return context.module_context.lowering_parameters.for_export
+def may_call_back(context: mlir.LoweringRuleContext) -> bool:
+    """Whether the program can call Python. That needs JAX's CPU back end, and does not export."""
+    platforms = jax.config.values["jax_platforms"]
+    has_cpu = not platforms or "cpu" in platforms.split(",")
+    return has_cpu and not context.module_context.lowering_parameters.for_export
 
 
 def cuda_devices_in_use() -> list[jax.Device]:

@@ -11,7 +11,7 @@ from jax_embag._checkpoints import nodes, parts
 from jax_embag._checkpoints.nodes import Held, Node, Path, Slot, VocabularySlots, show
 from jax_embag._checkpoints.parts import Part
 from jax_embag._checkpoints.tables import Tables, TableSpecs, as_collections
-from jax_embag._formats.stack_names import without_digest
+from jax_embag._formats.stack_names import table_heights, without_digest
 from jax_embag._primitives.insert_keys import VocabularyArrays
 from jax_embag._raw.vocabulary import Vocabulary
 
@@ -104,6 +104,8 @@ class _Migration:
     def _fill_children(self, saved: Children, fresh: Children, path: Path) -> None:
         for key in [*filter(without_digest, saved)]:
             if (same := self._same_stack(key, fresh)) or self._is_dropped((*path, key)):
+                if same and same != key and not self._old.stacks:
+                    _check_end(saved[key], fresh[same])
                 self.fill(saved.pop(key), fresh.pop(same) if same else None, (*path, key))
         targets = self._new.take(fresh, path)
         moves: dict[int, list[parts.Move]] = {}
@@ -144,19 +146,21 @@ class _Migration:
         if fits:
             return new
         if new is not None:
-            raise ValueError(f"{where} has lost rows. To start it afresh, name it in drop.")
+            raise ValueError(
+                f"{where} has lost rows. To start it afresh, pass drop=[{old.name!r}]."
+            )
         if unknown := [*filter(without_digest, fresh)]:
             _refuse_stack((*path, unknown[0]), "new", self._new)
         raise ValueError(
             f"{where} is not in fresh, or has another height than new says. To leave it behind, "
-            "name it in drop."
+            f"pass drop=[{old.name!r}]."
         )
 
     def _fill_vocabulary(self, saved: dict[str, Slot], fresh: dict[str, Slot], path: Path) -> None:
+        if self._is_dropped(path):  # Even one that fits: its table may have been dropped too.
+            return
         rows, counts = fresh["keys"].shape[0], [x["counts"].shape[0] > 1 for x in (saved, fresh)]
         if saved["keys"].shape[0] > rows or counts[0] != counts[1]:
-            if self._is_dropped(path):
-                return
             raise ValueError(
                 f"The vocabulary at {show(path)} has lost rows, or its min_count has changed to or "
                 "from 1. To start it afresh, name it in drop."
@@ -166,6 +170,19 @@ class _Migration:
             state = Vocabulary(state, min_count=1 + counts[0], evict=None).grow(rows).state
         for name, array in state._asdict().items():
             self.fill(Slot(saved[name].path, array), fresh[name], saved[name].path)
+
+
+def _check_end(saved: Node, fresh: Node) -> None:
+    """A stack without a digest shows only where its tables end: rows of zeros follow them."""
+    if not (isinstance(saved, Slot) and isinstance(fresh, Slot) and saved.shape == fresh.shape):
+        return
+    end = sum(table_heights(fresh.path[-1]) or ())
+    old, new = (x.rows_in_use_from(end - 1) for x in (saved, fresh))
+    if new == 1 and old not in (None, 1):
+        raise ValueError(
+            f"{saved} seems to hold other tables than fresh: its rows of zeros start elsewhere. "
+            "Pass the saved tables as old and the present ones as new, even if they are the same."
+        )
 
 
 def _is_unchanged(old: Part, new: Part) -> bool:
@@ -196,14 +213,19 @@ def _refuse(saved: Node, fresh: Node | None, path: Path) -> NoReturn:
     found = "nothing" if new is None else new if isinstance(new, Slot) else "another kind of node"
     raise ValueError(
         f"saved has {old if isinstance(old, Slot) else show(path)}, but fresh has {found} in its "
-        "place. If it belongs to a table that has changed, pass the tables as old and new. To "
-        "leave it behind, name it in drop."
+        "place. If its table has another height, pass the tables as old and new. Any other change "
+        "needs its name in drop, which leaves it behind."
     )
 
 
 def _refuse_stack(path: Path, argument: str, tables: Tables) -> NoReturn:
+    hint = ""
+    if tables.stacks:
+        hint = (
+            f" Exactly one of the stacks of {argument}, {list(tables.stacks)}, must be this one. "
+            "If several could be, migrate each layer by itself."
+        )
     raise ValueError(
-        f"The stack {show(path)} is in only one of the trees, so old and new must give their "
-        f"tables, from each layer's `tables`. The stacks of {argument} are {list(tables.stacks)}, "
-        "and exactly one must be this one. If several could be, migrate each layer by itself."
+        f"The stack {show(path)} is in only one of the trees. Pass the saved tables as old and "
+        f"the present ones as new; each layer has them as `tables`.{hint}"
     )

@@ -56,6 +56,13 @@ class Slot:
             )
         return array
 
+    def rows_in_use_from(self, start: int) -> int | None:
+        """How many rows from `start` on come before the closing zeros, if this process can tell."""
+        is_table = len(self.shape) == 2 and isinstance(self.value, Array | np.ndarray)
+        if not is_table or (array := known_values.on_host(self.value)) is None:
+            return None
+        return len(np.trim_zeros(array[start:].any(axis=1), "b"))
+
     def takes_rows_of(self, other: "Slot") -> bool:
         """Whether a row means the same in both."""
         forms = self.quantized, other.quantized

@@ -80,7 +80,7 @@ def _refuse(old: Part, new: Part) -> NoReturn:
     raise ValueError(
         f"The table {old.name!r} cannot move from {old.slot} to {new.slot}. Its width, bits and "
         "optimizer must stay the same, old and new must give its height, and a stack's state must "
-        "be kept by row. To start it afresh, name it in drop."
+        f"be kept by row. To start it afresh, pass drop=[{old.name!r}]."
     )
 
 

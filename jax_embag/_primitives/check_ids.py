@@ -97,7 +97,7 @@ class _CheckIds(Kernel[Array]):
         return call(*operands, shards, for_gradient=for_gradient)
 
     def examples(self, sample: Sample) -> Examples:
-        """None of them fails, since that would print. Those that have bad ids do not read them."""
+        """A failing check would print, so the only bad id here lies past the closing offset."""
         tail, heights = sample.ids.at[-1].set(-1), (sample.ROWS,) * 5
         checks = [
             IdCheck(tail, sample.batches[0].offsets, heights),

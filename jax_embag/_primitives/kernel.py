@@ -185,8 +185,8 @@ class Kernel(Generic[Output]):
     def _lower(
         self, name: str | None, context: Context, *values: PyTree, tree: TreeDef, **params: object
     ) -> PyTree:
-        if self.calls_back:  # An exported program cannot hold a call to Python.
-            params["may_call_back"] = not compat.is_for_export(context)
+        if self.calls_back:
+            params["may_call_back"] = compat.may_call_back(context)
         automatic = program.is_partitioned_by_xla(context)
         use_native = self.has_native and (self.native_on_automatic_mesh or not automatic)
         platform = selection.kernels_for(name) if use_native else None

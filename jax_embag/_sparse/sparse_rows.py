@@ -189,6 +189,7 @@ class SparseRows(metaclass=advice.Advising):
         if type(other) is int and other == 0:  # where Python's `sum` starts
             return self
         if not isinstance(other, SparseRows):
+            other = float(other) if type(other) is int else other
             other = as_floats(other, "what is added to a SparseRows")
         if other.shape != self.shape:
             raise ValueError(

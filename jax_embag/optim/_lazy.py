@@ -90,8 +90,9 @@ def _sparse_step(
     gradients, tree = compat.flatten(updates, is_leaf=_leaves.is_sparse)
     arrays = [None] * len(gradients) if params is None else tree.flatten_up_to(params)
     axes = [_row_axis(*pair) for pair in zip(gradients, arrays, strict=True)]
-    tables = dict(zip(_paths.arrays_by_path(updates, _leaves.is_sparse), axes, strict=True))
-    owners = _paths.owners(state, tables)
+    paths = _paths.arrays_by_path(updates, _leaves.is_sparse)
+    tables: dict[_paths.Path | None, Axis | None] = dict(zip(paths, axes, strict=True))
+    owners = _paths.owners(state, paths)
     held = [(tables.get(owners[path]), x) for path, x in _paths.arrays_by_path(state).items()]
 
     def step(rule: Function) -> tuple[list[PyTree], State]:

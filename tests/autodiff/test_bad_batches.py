@@ -96,6 +96,7 @@ USES = {
     "a predicate": in_predicate,
     "while under vmap": lambda t, i: jax.vmap(in_predicate, (None, 0))(t, jnp.stack([i, GOOD])),
     "custom_vjp": lambda t, i: with_own_rule(i),
+    "custom_vmap": lambda t, i: jax.custom_batching.sequential_vmap(lambda i: bags(FROZEN, i))(i),
 }
 
 
@@ -118,6 +119,18 @@ def test_outside_jit_a_function_with_its_own_derivative_may_branch_on_values():
     gradient = je.sparse_value_and_grad(lambda t, i: t[0].sum() + branching(1.0, i).sum())
     assert_given_up(*gradient(FROZEN, BAD))
     assert gradient(FROZEN, GOOD)[0] == 6
+
+
+def test_a_predicate_that_is_checked_prints_once_a_turn():
+    turns = []
+
+    def goes_on(i):
+        jax.debug.callback(turns.append, i)
+        return i + bags(FROZEN, i[None]).sum() < 4
+
+    jax.jit(je.sparse_grad(lambda x: x * jax.lax.while_loop(goes_on, lambda i: i + 1, 0)))(1.0)
+    jax.effects_barrier()
+    assert sorted(turns) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("out_of_range", ["error", "skip"])

@@ -117,7 +117,7 @@ RENAMED = {"a": OLD["a"], "B": OLD["b"], "c": OLD["c"]}
     ],
 )
 def test_a_table_is_lost_only_if_drop_names_it(new, message):
-    with pytest.raises(ValueError, match=f"table 'b' .*{message}.*name it in drop"):
+    with pytest.raises(ValueError, match=f"table 'b' .*{message}.*drop=\\['b'\\]"):
         moved(new)
     want = tables_of(new, -1) | {name: tables_of(OLD)[name] for name in "ac"}
     assert_trees_equal(moved(new, drop=["b"]), want)
@@ -253,3 +253,20 @@ def test_the_result_is_sharded_as_fresh_is(kind):
         x.sharding for x in jax.tree.leaves(fresh)
     ]
     assert_trees_equal(je.TableStack(NEW).unstack(jax.device_get(got[0])), moved(NEW))
+
+
+@pytest.mark.parametrize("height", [90, 110])
+def test_a_stack_without_a_digest_whose_tables_end_elsewhere_needs_old_and_new(height):
+    new = OLD | {"a": TableSpec(height, 2)}
+    saved = {name.rpartition("_")[0]: x for name, x in stored(OLD, True).items()}
+    with pytest.raises(ValueError, match="seems to hold other tables"):
+        je.migrate_tables(saved, stored(new, True))
+    if height > 100:
+        got = je.migrate_tables(saved, stored(new, True, -1), old=OLD, new=new)
+        assert_equal(je.TableStack(new).unstack(got)["b"], tables_of(OLD)["b"])
+
+
+def test_a_dropped_vocabulary_starts_empty_even_if_it_fits():
+    vocabulary, *_ = je.Vocabulary.empty(3).insert(je.raw_ids(["tea"]))
+    got = je.migrate_tables({"keys": vocabulary}, {"keys": je.Vocabulary.empty(3)}, drop=["keys"])
+    assert got["keys"].lookup(je.raw_ids("tea")) == -1
