@@ -1,5 +1,6 @@
 #include "ffi/cpu/handlers.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "ffi/common/operands.h"
@@ -55,6 +56,12 @@ void CheckIds(const Frame& f, Call&) {
   const Fault fault = FirstFault(job.checks);
   *job.is_bad = fault.kind != Fault::kNone;
   if (*job.is_bad) Report(fault, job.for_gradient);
+}
+
+void DropEntries(const Frame& f, Call&) {
+  const auto [keys, flag, result] = f.Expect<2, 1>({0, 1});
+  uint32_t* words = AsUint32(result, "the keys", Size(keys));
+  if (*AsInt32(flag, "the flag", 1) != 0) std::fill_n(words, Size(keys), 0);
 }
 
 template <auto kMakeJob>
@@ -162,6 +169,7 @@ std::map<std::string, Target> Targets() {
       {"split_columns", MakeTarget<Columns<MakeSplitColumnsJob>>()},
       {"stack_tables", MakeTarget<Stack>()},
       {"list_entries", MakeTarget<List>()},
+      {"drop_entries", MakeTarget<DropEntries>()},
       {"sort", MakeTarget<Sort, kSortScratchBytesPerId>()},
       {"coalesce", MakeTarget<SumShortTable, kScratchBytesPerId>()},
       {"run_norms", MakeTarget<Consume<Action::kNorms>>()},

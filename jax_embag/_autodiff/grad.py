@@ -17,6 +17,7 @@ from jax_embag._base.promotion import is_float
 from jax_embag._base.types import Array, Function, PyTree, Scalar
 from jax_embag._formats.gradients import CooGrad
 from jax_embag._primitives.barrier import read_barrier
+from jax_embag._primitives.entries import drop_entries
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.table import TableSharding
 from jax_embag._sparse import coo, sparse_rows
@@ -191,16 +192,17 @@ def _both_passes(
     if found is None:
         return value, aux, results, None, plan
     # Devices may have exchanged NaNs, so all of them give the step up.
-    is_bad = bad_input.on_all_devices(found, jax.sharding.get_abstract_mesh().manual_axes) != 0
+    is_bad = bad_input.on_all_devices(found, jax.sharding.get_abstract_mesh().manual_axes)
     if is_traced(is_bad) or is_bad:
-        value, results = jnp.where(is_bad, jnp.nan, value), [_zero_if(is_bad, x) for x in results]
-    return value, aux, results, is_bad, plan
+        value = jnp.where(is_bad != 0, jnp.nan, value)
+        results = [_zero_if(is_bad, x) for x in results]
+    return value, aux, results, is_bad != 0, plan
 
 
 def _zero_if(is_bad: Array, gradient: Array | CooGrad) -> Array | CooGrad:
     if isinstance(gradient, CooGrad):  # A key of 0 drops its entry, even if that holds NaN.
-        return gradient.replace(keys=jnp.where(is_bad, 0, gradient.keys))
-    return jnp.where(is_bad, 0, gradient)
+        return gradient.replace(keys=drop_entries(gradient.keys, is_bad))
+    return jnp.where(is_bad != 0, 0, gradient)
 
 
 def _to_wait_for(gradient: CooGrad) -> PyTree:

@@ -61,7 +61,7 @@ class Slot:
         is_table = len(self.shape) == 2 and isinstance(self.value, Array | np.ndarray)
         if not is_table or (array := known_values.on_host(self.value)) is None:
             return None
-        return len(np.trim_zeros(array[start:].any(axis=1), "b"))
+        return int(np.flatnonzero(array[start:].any(axis=1)).max(initial=-1)) + 1
 
     def takes_rows_of(self, other: "Slot") -> bool:
         """Whether a row means the same in both."""

@@ -74,5 +74,35 @@ class _IdBags(Kernel[Array]):
         yield (sample.batches[0].offsets,), {"num_ids": sample.IDS}
 
 
+class _DropEntries(Kernel[Array]):
+    """A `CooGrad`'s keys, or zeros if the int32 flag is set. Otherwise it reads no key.
+
+    XLA would split a `where` on many keys among the threads that the forward pass is using. The
+    sort then waits for that pass, which made some steps 7% slower on two Zen 3 cores.
+    """
+
+    cpu_only, native_on_automatic_mesh = True, False
+
+    def result_types(self, keys: Array, _: Array) -> list[Result]:
+        return [Result.like(keys)]
+
+    def reference(self, keys: Array, flag: Array) -> Array:
+        return jnp.where(flag != 0, 0, keys)
+
+    def native(self, call: Call, keys: Array, flag: Array) -> Arrays:
+        return call(keys, flag, in_place=[0])
+
+    def examples(self, sample: Sample) -> Examples:
+        for flag in 0, 2:
+            yield (sample.ids.astype(np.uint32), jnp.array(flag, np.int32)), {}
+
+
+_drop_entries = _DropEntries("drop_entries")
 list_entries = _ListEntries("list_entries")
 id_bags = _IdBags("id_bags")
+
+
+def drop_entries(keys: Array, flag: Array) -> Array:
+    """For few keys, XLA's `where` takes less time than a call of the kernel."""
+    many = isinstance(keys.size, int) and keys.size >= 2**15
+    return (_drop_entries if many else _drop_entries.reference)(keys, flag)

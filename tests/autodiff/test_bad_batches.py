@@ -45,6 +45,7 @@ LOOKUPS = {
     "max": lambda t, i: je.embedding_bag(t, i, mode="max"),
     "ragged": lambda t, i: je.embedding_bag(t, i.ravel(), [0, 1]),
     "embedding": je.embedding,
+    "many ids": lambda t, i: je.embedding_bag(t, i.repeat(2**13, 1), mode="max"),
     "one id": lambda t, i: je.embedding(t, i[1, 0]),
     "seven axes": lambda t, i: je.embedding(t, i.reshape(2, 1, 1, 1, 1, 1, 2)),
     "dot": lambda t, i: je.embedding_dot(t, i, jnp.ones((2, 2))),
@@ -202,7 +203,7 @@ def test_the_optimizer_takes_the_step_of_an_empty_batch(path, tx, repeats):
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_any_ids_and_offsets_are_judged_as_in_a_loop(backend, rng, dtype):
-    """Three features in two parts. The 60 lookups beside them need two launches on a GPU."""
+    """Three features in two parts. The 60 lookups beside them need a second launch on a GPU."""
     heights = [3, 7, 5]
     stack = je.TableStack({f"{i}": je.TableSpec(rows, 1) for i, rows in enumerate(heights)})
     params = stack.stack({f"{i}": np.ones((rows, 1), "float32") for i, rows in enumerate(heights)})
@@ -235,6 +236,7 @@ def test_any_ids_and_offsets_are_judged_as_in_a_loop(backend, rng, dtype):
     assert 20 < sum(verdicts) < 130
 
 
+@pytest.mark.kernels
 def test_the_report_has_the_position_the_id_and_the_bound(path, capfd):
     run, end = jax.jit(je.sparse_grad(squares)), "The value is NaN, and the gradient is zero."
     assert_prints(capfd, f"indices[1, 0] is 9, but the table has 9 rows. {end}", run, PARAMS, BAD)

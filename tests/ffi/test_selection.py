@@ -229,7 +229,7 @@ def test_flax_is_imported_only_when_a_layer_is_used():
 def test_the_self_checks_command():
     output = output_of("-m", "jax_embag", "--type", "float32")
     assert "cpu: native kernels" in output
-    assert output.count("float32: 32 checks ok") == 1 + ON_GPU * jax.local_device_count()
+    assert output.count("float32: 34 checks ok") == 1 + ON_GPU * jax.local_device_count()
 
 
 @pytest.mark.parametrize(

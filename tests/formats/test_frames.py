@@ -116,3 +116,11 @@ def test_a_frame_as_a_matrix_keeps_its_nulls_and_its_bits():
     want = je.pack_bags([[NUMBERS[0], 1], [2], [4]], raw=True)
     for frame in table, pl.from_arrow(table), table.to_pandas(types_mapper=pd.ArrowDtype):
         assert_same(je.pack_bags(frame, raw=True), want)
+
+
+def test_encoded_columns_past_the_limits_are_refused_before_they_are_decoded():
+    starts = np.zeros(2**20, "i4")
+    with pytest.raises(ValueError, match="1099511627776 ids"):
+        je.pack_bags(pa.ListViewArray.from_arrays(starts, starts + 2**20, starts))
+    with pytest.raises(ValueError, match="1099511627776 ids"):
+        je.raw_ids(pa.RunEndEncodedArray.from_arrays([2**40], [1]))

@@ -236,7 +236,9 @@ def test_a_step(program, name):
 
     for (table, ids, offsets, cotangent, weights), got in on_both_paths(run, cases):
         want = table.astype(float)
-        if starts := closed(ids, offsets):
+        starts = closed(ids, offsets)
+        in_table = starts and all(0 <= x < len(table) for x in ids.ravel()[: starts[-1]].tolist())
+        if in_table or (starts and options["out_of_range"] == "skip"):
             _, gradient, _ = oracle.embedding_bag(table, ids, starts, cotangent, weights, **options)
             touched = oracle.touched(len(table), ids, starts, options["padding_idx"])
             want[touched] += first_step(gradient, want)[touched]

@@ -63,7 +63,11 @@ def test_only_the_last_micro_batch_moves_rows_and_only_touched_ones(inner, wrap,
 def test_a_nan_spoils_only_its_own_step(params, batches):
     tx = optim.multi_steps(optim.lazy(optax.apply_if_finite(optax.sgd(0.1), 3)), 2, max_ids=4)
     batches[0, 0, 1] = 99
-    got, state = train(loss, tx, params, batches[:4])
+
+    def spoiled(params, ids):
+        return loss(params, ids % 40) * jnp.where(ids.max() == 99, jnp.nan, 1)
+
+    got, state = train(spoiled, tx, params, batches[:4])
     assert_trees_close(got, train(loss, tx, params, batches[2:4])[0])
     assert state.inner_opt_state.total_notfinite == 1
 

@@ -187,6 +187,12 @@ PROGRAMS = {
         lambda table, ids: je.sparse_grad(OPERATORS["embedding"].loss)(table, ids).rows(),
         OPERATORS["embedding"],
     ),
+    "many ids": (
+        lambda table, ids: je.sparse_grad(
+            lambda t: je.embedding_bag(t, ids.repeat(2**12, 1)).sum()
+        )(table).rows()[0],
+        OPERATORS["embedding"],
+    ),
     "a sum of updates": (_doubled_update, OPERATORS["weighted sqrtn"]),
     "quantized": (_in_quantized, OPERATORS["embedding_dot"]),
     "vocabulary": (_in_vocabulary, OPERATORS["embedding"]),

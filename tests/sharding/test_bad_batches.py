@@ -28,6 +28,7 @@ def test_on_a_mesh(path, capfd, layout, kind):
     place, run = Placement(layout, kind), jax.jit(je.sparse_value_and_grad(loss))
     with jax.set_mesh(place.mesh):
         assert_given_up(*run(place.table(TABLE), place.batch(BAD)))
+        assert_given_up(*run(place.table(TABLE), place.batch(BAD.repeat(2**11, 1))))
         assert_prints(capfd, LINE, run, place.table(TABLE), place.batch(BAD))
 
 

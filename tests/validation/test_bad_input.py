@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pyarrow as pa
 import pytest
 import scipy.sparse
 
@@ -166,7 +165,6 @@ def unstored(*shape, dtype="int32"):
 
 HUGE, WIDE = unstored(2**40), unstored(0, 2**31, dtype="float32")
 KEYS = je.RawIds(unstored(2**20, 2, dtype="uint32"))
-VIEWS = pa.ListViewArray.from_arrays(unstored(2**20), np.full(2**20, 2**20, "i4"), unstored(2**20))
 
 
 @pytest.mark.parametrize(
@@ -188,12 +186,10 @@ VIEWS = pa.ListViewArray.from_arrays(unstored(2**20), np.full(2**20, 2**20, "i4"
         (lambda: je.Bags([0], [0, 1], range(2**40)), "1099511627776 ids"),
         (lambda: je.raw_ids(range(2**70)), f"{2**70} ids"),
         (lambda: je.raw_ids([HUGE]), "1099511627776 ids"),
-        (lambda: je.raw_ids(pa.RunEndEncodedArray.from_arrays([2**40], [1])), "1099511627776 ids"),
         (lambda: je.hash_ids((KEYS[:, None], KEYS), 10), "1099511627776 ids"),
         (lambda: je.pack_bags(range(2**40)), "1099511627776 bags"),
         (lambda: je.pack_bags([range(2**70)]), f"{2**70} ids"),
         (lambda: je.pack_bags([[0]], range(2**40)), "1099511627776 bags"),
-        (lambda: je.pack_bags(VIEWS), "1099511627776 ids"),
         (lambda: je.pack_bags(scipy.sparse.coo_array((2**40, 5))), "1099511627776 bags"),
         (lambda: je.pack_bags([], shards=2**40), "1099511627776 bags"),
         (lambda: je.pack_bags([], capacity=2**20, shards=2**20), "1099511627776 ids"),
