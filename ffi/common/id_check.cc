@@ -40,7 +40,7 @@ IdCheck AsIdCheck(Buffer ids, Buffer offsets, Buffer heights) {
   return check;
 }
 
-// jax_embag/_primitives/check_ids.py has the same words, for the pure-JAX path.
+// jax_embag/_primitives/host_report.py has the same words, for the pure-JAX path.
 std::string Describe(const Fault& fault, bool for_gradient) {
   using std::to_string;
   std::string text = fault.kind == Fault::kId ? "indices" : "offsets";

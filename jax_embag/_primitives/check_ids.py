@@ -1,9 +1,6 @@
 """Finds bad ids and offsets inside a compiled program, and prints one of them on stderr."""
 
-import dataclasses
 import functools
-import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,14 +12,14 @@ from jax.sharding import AbstractMesh
 from jax_embag._base import compat
 from jax_embag._base.types import Array, Arrays, PyTree
 from jax_embag._ffi.platforms import Call
-from jax_embag._formats.id_check import Fault, IdCheck
+from jax_embag._formats.id_check import IdCheck
+from jax_embag._primitives.host_report import report_from_host
 from jax_embag._primitives.kernel import Examples, Kernel, Operand, Operands, Result, batch_to_front
 from jax_embag._primitives.sample import Sample
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.program import AutomaticLayout
 
-# `ffi/common/id_check.h` and `id_check.cc` hold the same figures.
-_MAX_AXES, _LINES_A_SECOND = 6, 3
+_MAX_AXES = 6  # `ffi/common/id_check.h` holds the same figure.
 
 
 class _CheckIds(Kernel[Array]):
@@ -63,7 +60,7 @@ class _CheckIds(Kernel[Array]):
             faults = [check.faults() for check in checks]
             lengths = [next(iter(check.ids.shape), 0) for check in checks]
             starts = jnp.array(lengths, np.int32) * (0 if shards is None else shards)
-            return _call_host(functools.partial(_print_first, for_gradient), faults, starts)
+            return report_from_host(faults, starts, for_gradient=for_gradient)
 
         result: Array = jax.lax.cond(is_bad != 0, report, lambda: np.int32(0))
         return result
@@ -143,55 +140,3 @@ def _on_shards(
         for _ in jax.tree.leaves(check)
     ]
     return meshes.map_shards(on_device, mesh, leaves, specs, [()])[0]
-
-
-def _call_host(function: Callable[..., object], *args: PyTree) -> Array:
-    """Gives a 1. It is no `debug.callback`, whose effect would slow every dispatch."""
-
-    def call(*args: PyTree) -> PyTree:
-        return jax.pure_callback(function, jax.ShapeDtypeStruct((), np.int32), *args)
-
-    # Inside a `shard_map`, JAX allows a callback only if all the mesh's axes are manual.
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.manual_axes and (rest := set(mesh.axis_names) - set(mesh.manual_axes)):
-        call = jax.shard_map(
-            call, in_specs=jax.P(), out_specs=jax.P(), axis_names=rest, check_vma=False
-        )
-    one: Array = call(*args)
-    return one
-
-
-@dataclasses.dataclass
-class _Recent:
-    """The lines of the current second."""
-
-    since: float = -np.inf
-    lines: set[str] = dataclasses.field(default_factory=set)
-
-
-_recent = _Recent()
-
-
-def _print_first(for_gradient: bool, faults: list[dict[str, Fault]], starts: Array) -> np.int32:
-    """What `Report` in `ffi/common/id_check.cc` does, for the pure-JAX path."""
-    faults, starts = jax.device_get((faults, starts))
-    i, name, fault = next(
-        (i, name, own[name])
-        for i, own in enumerate(faults)
-        for name in ("offsets", "indices")
-        if name in own and own[name].found
-    )
-    position = fault.position.tolist()
-    if position:
-        position[0] += int(starts[i])
-    bound = f"the table has {fault.high + 1} rows"
-    if name == "offsets":
-        bound = f"must be from {fault.low} to {fault.high}"
-    outcome = "The value is NaN, and the gradient is zero." if for_gradient else "It is left out."
-    line = f"jax_embag: {name}{position or ''} is {fault.value}, but {bound}. {outcome}"
-    if time.monotonic() - _recent.since >= 1:
-        _recent.since, _recent.lines = time.monotonic(), set()
-    if len(_recent.lines) < _LINES_A_SECOND and line not in _recent.lines:
-        _recent.lines.add(line)
-        print(line, file=sys.stderr, flush=True)
-    return np.int32(1)
