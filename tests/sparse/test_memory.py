@@ -180,8 +180,11 @@ def test_rounding_inside_lazy_makes_nothing_as_large_as_the_table():
     checked_program(make_step(weighted, tx), tx, "bfloat16")
 
 
-@pytest.mark.parametrize("inner", ["sgd", "adam with decay"])
+@pytest.mark.parametrize(
+    "inner", ["sgd", pytest.param("adam with decay", marks=pytest.mark.cpu_kernels)]
+)
 def test_stock_apply_if_finite_works_in_place(inner):
+    """It uses a `cond`, for which XLA's GPU compiler copies any state. The manual says so."""
     tx = optax.apply_if_finite(OPTIMIZERS[inner], 3)
     checked_program(make_step(weighted, tx), tx)
 
