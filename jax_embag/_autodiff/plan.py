@@ -42,14 +42,11 @@ def leaves_of(arguments: dict[str, PyTree], sparse: PyTree) -> list[Leaf]:
                     f"{names[-1]} is {dtype}, but only floats have gradients. Pass it in an "
                     "argument that argnums leaves out."
                 )
-    entries, layout = compat.flatten(sparse, is_leaf=lambda node: node is None)
-    entries = [x if x is None else flag(x, "each leaf of sparse") for x in entries]
+    sparse = jax.tree.map(lambda entry: flag(entry, "each leaf of sparse"), sparse)
     try:
-        below = layout.flatten_up_to(tuple(arguments.values()))
+        return list(map(Leaf, names, compat.broadcast_prefix(sparse, tuple(arguments.values()))))
     except ValueError as error:
         raise ValueError(f"sparse must be a tree prefix of the gradient. {error}") from None
-    pairs = zip(entries, below, strict=True)
-    return list(map(Leaf, names, (x for x, tree in pairs for _ in jax.tree.leaves(tree))))
 
 
 def make_plan(program: Program, tree: compat.TreeDef, leaves: list[Leaf]) -> Plan:

@@ -125,6 +125,15 @@ def flatten(
     return leaves, cast(TreeDef, definition)
 
 
+def broadcast_prefix(
+    prefix: PyTree, tree: PyTree, is_leaf: Callable[[PyTree], bool] | None = None
+) -> list[PyTree]:
+    """For each leaf of the tree, the leaf of the prefix above it. None counts as a leaf there."""
+    values, layout = flatten(prefix, is_leaf=lambda node: node is None)
+    below = zip(values, layout.flatten_up_to(tree), strict=True)
+    return [value for value, subtree in below for _ in jax.tree.leaves(subtree, is_leaf)]
+
+
 def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> tuple[Jaxpr, Arrays]:
     """A jaxpr and its constants. Later releases have one class for open and closed ones."""
     return cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr)), getattr(jaxpr, "consts", ())

@@ -77,8 +77,8 @@ class _IdBags(Kernel[Array]):
 class _DropEntries(Kernel[Array]):
     """A `CooGrad`'s keys, or zeros if the int32 flag is set. Otherwise it reads no key.
 
-    XLA would split a `where` on many keys among the threads that the forward pass is using. The
-    sort then waits for that pass, which made some steps 7% slower on two Zen 3 cores.
+    With a `where` on 65,536 keys in its place, one workload's step took about 3% longer
+    on two Zen 3 cores.
     """
 
     cpu_only, native_on_automatic_mesh = True, False

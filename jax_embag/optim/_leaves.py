@@ -53,13 +53,6 @@ def map_unboxed(function: Function, params: Params) -> PyTree:
     return jax.tree.map(inside, params, is_leaf=is_flax_box)
 
 
-def broadcast_prefix(prefix: PyTree, tree: PyTree) -> list[PyTree]:
-    """For each leaf of the tree, the leaf of the prefix above it. None counts as a leaf there."""
-    values, layout = compat.flatten(prefix, is_leaf=lambda node: node is None)
-    below = zip(values, layout.flatten_up_to(tree), strict=True)
-    return [value for value, subtree in below for _ in sparse_tree.leaves(subtree)]
-
-
 def presorted(tree: PyTree) -> PyTree:
     return sparse_tree.map(
         lambda leaf: sparse_rows.presorted(leaf) if is_sparse(leaf) else leaf, tree

@@ -59,7 +59,7 @@ def multi_steps(
     max_ids = jax.tree.map(lambda limit: integer(limit, "max_ids", least=1), max_ids)
 
     def init(params: Params) -> optax.MultiStepsState:
-        limits = iter(_leaves.broadcast_prefix(max_ids, params))
+        limits = iter(compat.broadcast_prefix(max_ids, params))
         held = _leaves.map_unboxed(lambda param: _empty(param, next(limits), count), params)
         counters = [jnp.zeros((), np.int32) for _ in range(2)]
         return optax.MultiStepsState(*counters, inner.init(params), held)
@@ -71,9 +71,8 @@ def multi_steps(
         paths = [path for path, _ in jax.tree.leaves_with_path(updates, is_leaf=_leaves.is_sparse)]
         old, layout = compat.flatten(state.acc_grads, is_leaf=lambda x: isinstance(x, HeldRows))
         held = []
-        for path, g, own, limit in zip(
-            paths, gradients, old, _leaves.broadcast_prefix(max_ids, updates), strict=True
-        ):
+        limits = compat.broadcast_prefix(max_ids, updates, _leaves.is_sparse)
+        for path, g, own, limit in zip(paths, gradients, old, limits, strict=True):
             _check(f"The gradient{jax.tree_util.keystr(path)}", g, own, limit, count)
             held.append(_added(own, g, state.mini_step, limit))
 

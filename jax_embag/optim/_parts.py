@@ -78,7 +78,7 @@ def add_decay(weight_decay: Scalar, mask: PyTree = None) -> optax.GradientTransf
             return updates, state
         _leaves.require_params(params, "weight_decay")
         steps, tree = compat.flatten(updates, is_leaf=_leaves.is_sparse)
-        flags = _leaves.broadcast_prefix(_as_tree(mask, params), params)
+        flags = compat.broadcast_prefix(_as_tree(mask, params), params)
         return tree.unflatten(map(decayed, steps, tree.flatten_up_to(params), flags)), state
 
     empty = optax.EmptyState() if mask is None else optax.MaskedState(optax.EmptyState())
