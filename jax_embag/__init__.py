@@ -2,7 +2,6 @@
 
 import importlib as _importlib
 import pkgutil as _pkgutil
-import sys as _sys
 import types as _module_types
 import typing as _typing
 
@@ -11,9 +10,10 @@ import typing as _typing
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from jax_embag import optim, tree
-from jax_embag._autodiff.grad import sparse_grad, sparse_value_and_grad
+from jax_embag._autodiff.sparse_grad import sparse_grad, sparse_value_and_grad
+from jax_embag._base.exports import set_public_module as _set_public_module
 from jax_embag._checkpoints.flax_serialization import register_with_flax as _register_with_flax
-from jax_embag._checkpoints.migrate import migrate_tables
+from jax_embag._checkpoints.migrate_tables import migrate_tables
 from jax_embag._ffi.selection import BackendInfo, backend_info, export_checks
 from jax_embag._formats.bags import Bags
 from jax_embag._formats.keyed_bags import KeyedBags
@@ -33,9 +33,6 @@ from jax_embag._raw.hash_ids import hash_ids
 from jax_embag._raw.vocabulary import Vocabulary
 from jax_embag._sparse.advice import DenseGradientWarning
 from jax_embag._sparse.sparse_rows import SparseRows
-
-# Pickles of `Bags` from release 0.1.0 look for the class under this name.
-_sys.modules[f"{__name__}._bags"] = _sys.modules[Bags.__module__]
 
 _register_with_flax()
 
@@ -71,6 +68,7 @@ __all__ = [
     "sparse_value_and_grad",
     "tree",
 ]
+_set_public_module(__name__)
 
 if _typing.TYPE_CHECKING:
     from jax_embag import linen as linen

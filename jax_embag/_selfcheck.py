@@ -13,8 +13,8 @@ import numpy as np
 from jax_embag._base.promotion import accumulation_dtype, is_float
 from jax_embag._base.types import Array, Arrays, DType, PyTree
 from jax_embag._ffi import selection
+from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import KERNELS, Kernel
-from jax_embag._primitives.sample import Sample
 
 _ELEMENTS_SHOWN = 3
 # The first leaves a partial vector on every instruction set. A GPU has other kernels for rows that

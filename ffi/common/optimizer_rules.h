@@ -1,5 +1,5 @@
 // The optimizers' arithmetic on one element, or on a vector of them.
-// jax_embag/_primitives/optimizer_state.py has the same in JAX.
+// jax_embag/_primitives/optimizer_step.py has the same in JAX.
 #pragma once
 
 #include "ffi/common/types.h"

@@ -1,5 +1,5 @@
 // Stochastic rounding to the 16-bit types, on one element or on a vector of them.
-// jax_embag/_base/rounding.py gives the same bits in JAX.
+// jax_embag/_base/rounding_noise.py gives the same bits in JAX.
 #pragma once
 
 #include <cstdint>

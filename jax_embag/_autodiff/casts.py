@@ -18,7 +18,7 @@ from jax_embag._base.compat import type_of_atom
 from jax_embag._base.promotion import FLOAT_TYPES
 from jax_embag._base.types import Array, Arrays, DType, PyTree
 from jax_embag._formats.bag_csr import BAD_ID, NO_ROW, BagCSR
-from jax_embag._primitives.multi import multi_take
+from jax_embag._primitives.multi_take import multi_take
 from jax_embag._primitives.pool import pool
 from jax_embag._sharding import mesh as meshes
 

@@ -12,8 +12,8 @@ from jax_embag._base.compat import Atom, type_of_atom
 from jax_embag._base.types import Array, Arrays, PyTree
 from jax_embag._primitives.bag_kernel import BagKernel
 from jax_embag._primitives.kernel import KERNELS
-from jax_embag._primitives.multi import multi_take
-from jax_embag._sharding.table import Role
+from jax_embag._primitives.multi_take import multi_take
+from jax_embag._sharding.table_sharding import Role
 
 GATHERS = ("dynamic_slice", "gather")
 VIEWS = ("broadcast_in_dim", "copy", "reshape", "squeeze", "stop_gradient")

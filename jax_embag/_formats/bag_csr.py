@@ -12,7 +12,7 @@ from jax_embag._base.limits import fits_int32
 from jax_embag._base.promotion import accumulation_dtype, canonical
 from jax_embag._base.types import Array, DType, Shaped
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.table import TableSharding
+from jax_embag._sharding.table_sharding import TableSharding
 
 # In bags whose ids have been renumbered, for a shard, a stack or `vmap`: the padding id, and the id
 # that stands for any bad one.

@@ -13,7 +13,7 @@ from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import canonical, is_integer
 from jax_embag._base.types import AnyArray, Array, ArrayInput, HostArray, PyTree
 from jax_embag._formats.raw_ids import RawIds
-from jax_embag._validation import values as known_values
+from jax_embag._validation import known_values
 from jax_embag._validation.arrays import (
     as_integers,
     as_reals,

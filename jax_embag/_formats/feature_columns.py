@@ -9,9 +9,8 @@ from jax_embag._base.types import DType, HostArray
 from jax_embag._formats import list_columns
 from jax_embag._formats.list_columns import ListColumn
 from jax_embag._formats.raw_ids import RawIds, keys_of, to_keys
-from jax_embag._validation import objects
-from jax_embag._validation import values as known_values
-from jax_embag._validation.objects import Locate
+from jax_embag._validation import known_values, python_objects
+from jax_embag._validation.python_objects import Locate
 
 # A list of lists, or a column of a library that is not a dependency.
 Column: TypeAlias = Any
@@ -75,12 +74,12 @@ def _rows_of(column: ListColumn) -> tuple[HostArray, DType]:
     if ids.size == 0:
         ids = np.zeros(0, np.int32)
     elif ids.dtype != object:
-        ids = objects.whole_numbers(ids, demand, locate)
-    elif (numbers := objects.numbers_of(ids.tolist(), np.int64)) is not None:
+        ids = python_objects.whole_numbers(ids, demand, locate)
+    elif (numbers := python_objects.numbers_of(ids.tolist(), np.int64)) is not None:
         ids = numbers
     else:
-        whole = [objects.whole_number(x, demand, locate, i) for i, x in enumerate(ids)]
-        ids = objects.as_int64(objects.array_of(whole), _IDS, locate)
+        whole = [python_objects.whole_number(x, demand, locate, i) for i, x in enumerate(ids)]
+        ids = python_objects.as_int64(python_objects.array_of(whole), _IDS, locate)
     if known_values.first_to_wrap(ids, np.dtype(np.int32)) is None:
         return ids, np.dtype(np.int32)
     known_values.check_fits(ids, _IDS, canonical(np.int64), locate)
@@ -99,11 +98,11 @@ def _weights_of(weights: ListColumn, ids: ListColumn) -> HostArray:
     _check_lengths(weights.lengths, ids.lengths)
     values, locate = weights.values, _locate_in(weights, "weights")
     if values.dtype == object:
-        values = objects.as_float64(values, "weights", locate)
+        values = python_objects.as_float64(values, "weights", locate)
     elif values.size == 0 and not is_real(values.dtype):
         values = np.zeros(0)
     elif not is_real(values.dtype):
-        objects.refuse_array("weights must hold floats, integers or bools", values, locate)
+        python_objects.refuse_array("weights must hold floats, integers or bools", values, locate)
     elif is_integer(values.dtype):
         known_values.check_fits(values, "weights", locate=locate)
 

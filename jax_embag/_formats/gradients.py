@@ -14,7 +14,7 @@ import numpy as np
 from jax_embag._base.types import Array, Arrays, DType, Function, PyTree, Scalar
 from jax_embag._formats.bag_csr import STATIC
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.table import Role, TableSharding
+from jax_embag._sharding.table_sharding import Role, TableSharding
 
 Form = TypeVar("Form", bound="FactoredGrad")
 _FLOATS = ("values", "weights", "scale", "run_scales")

@@ -11,8 +11,7 @@ import numpy as np
 from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import is_float
 from jax_embag._base.types import HostArray
-from jax_embag._validation import frames, objects
-from jax_embag._validation import values as known_values
+from jax_embag._validation import data_frames, known_values, python_objects
 from jax_embag._validation.arrays import as_exact_array, check_size, outer_shape
 
 Number = type[np.generic]
@@ -62,7 +61,7 @@ def read(column: Any, name: str, number: Number) -> ListColumn:
     """Python's numbers are read as `number` if they fit. An array's values keep their type."""
     check_sizes([column])
     # pandas writes a null as NaN, even inside a list. Elsewhere a NaN weight is the user's own.
-    nan_is_null = number is np.int64 or frames.is_pandas(column)
+    nan_is_null = number is np.int64 or data_frames.is_pandas(column)
     return _without_nulls(_with_nulls(column, name, number), nan_is_null)
 
 
@@ -87,7 +86,7 @@ def _with_nulls(column: Any, name: str, number: Number) -> ListColumn:
     """Its values may still hold nulls, and may be masked."""
     if _is_nested_tensor(column):
         return _of_nested_tensor(column, name, number)
-    if frames.is_column(column):
+    if data_frames.is_column(column):
         return _of_frame_column(column, name, number)
     if len(shape := outer_shape(column)) == 2:
         return ListColumn(_on_host(column, name).ravel(), np.full(shape[0], shape[1]))
@@ -105,12 +104,12 @@ def _flat(values: HostArray, present: HostArray | None = None) -> ListColumn:
 
 
 def _of_frame_column(column: Any, name: str, number: Number) -> ListColumn:
-    if (lists := frames.split_lists(column)) is not None:
-        values, present = frames.read(lists[0])
+    if (lists := data_frames.split_lists(column)) is not None:
+        values, present = data_frames.read(lists[0])
         return ListColumn(values, lists[1], present)
-    values, present = frames.read(column)
-    if values.dtype == object and objects.any_is_list(values):
-        return _of_lists(frames.with_nones(values, present).tolist(), name, number)
+    values, present = data_frames.read(column)
+    if values.dtype == object and python_objects.any_is_list(values):
+        return _of_lists(data_frames.with_nones(values, present).tolist(), name, number)
     return _flat(values, present)
 
 
@@ -129,7 +128,7 @@ def _of_lists(bags: Sequence[Any], name: str, number: Number) -> ListColumn:
     kinds = set(map(type, bags))
     plain_arrays = kinds == {np.ndarray} and set(map(operator.attrgetter("ndim"), bags)) == {1}
     if not (plain_arrays or kinds <= {list, tuple, range}):
-        if not objects.any_is_list(bags):
+        if not python_objects.any_is_list(bags):
             return _flat(_of_python(bags, number))
         bags = [_as_bag(bag, f"{name}[{i}]") for i, bag in enumerate(bags)]
         kinds = set(map(type, bags))
@@ -149,7 +148,7 @@ def _of_lists(bags: Sequence[Any], name: str, number: Number) -> ListColumn:
 def _as_bag(bag: Any, name: str) -> Sequence[Any] | HostArray:
     if type(bag) in (list, tuple, range):
         return bag  # type: ignore[no-any-return]
-    if objects.is_null(bag):
+    if python_objects.is_null(bag):
         return ()
     values = _on_host(bag, name)
     if values.ndim != 1:
@@ -176,8 +175,8 @@ def _on_host(value: Any, name: str) -> HostArray:
 
 
 def _of_python(values: Sequence[Any], number: Number) -> HostArray:
-    numbers = objects.numbers_of(values, number)
-    return objects.array_of(values) if numbers is None else numbers
+    numbers = python_objects.numbers_of(values, number)
+    return python_objects.array_of(values) if numbers is None else numbers
 
 
 def _joined(parts: Sequence[HostArray]) -> HostArray:
@@ -185,14 +184,14 @@ def _joined(parts: Sequence[HostArray]) -> HostArray:
         return next((x for x in parts if x.dtype not in (np.float64, np.int64)), parts[0])
     has_masks = any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, parts)))
     concatenate = np.ma.concatenate if has_masks else np.concatenate
-    joined: HostArray = concatenate(objects.of_one_type(parts))
+    joined: HostArray = concatenate(python_objects.of_one_type(parts))
     return joined
 
 
 def _without_nulls(column: ListColumn, nan_is_null: bool) -> ListColumn:
     nulls, values = np.asarray(np.ma.getmask(column.values)), np.asarray(column.values)
     if values.dtype.kind in "OT" and not set(map(type, values)) <= {bytes, int, str}:
-        nulls = nulls | np.fromiter(map(objects.is_null, values), bool, len(values))
+        nulls = nulls | np.fromiter(map(python_objects.is_null, values), bool, len(values))
     elif nan_is_null and is_float(values.dtype):
         nulls = nulls | np.isnan(values)
     if not nulls.any():

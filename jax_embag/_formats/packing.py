@@ -13,8 +13,8 @@ from jax_embag._formats.bags import Bags
 from jax_embag._formats.feature_columns import Column, FeatureColumn, read_feature
 from jax_embag._formats.keyed_bags import KeyedBags, checked_names
 from jax_embag._formats.raw_ids import from_keys
-from jax_embag._validation import frames
-from jax_embag._validation.naming import naming_feature
+from jax_embag._validation import data_frames
+from jax_embag._validation.error_context import naming_feature
 from jax_embag._validation.scalars import flag, integer
 
 # An Arrow table or record batch, or a pandas or Polars frame.
@@ -62,7 +62,7 @@ def pack_bags(
     """
     _check_sizes([lists_of_ids], capacity, num_bags, shards)
     # A plain list of ids could mean one bag as well as many.
-    may_be_flat = frames.is_column(lists_of_ids)
+    may_be_flat = data_frames.is_column(lists_of_ids)
     feature = read_feature(lists_of_ids, weights, flag(raw, "raw"), may_be_flat=may_be_flat)
     return _packed([feature], capacity, num_bags, raw, shards)
 
@@ -118,7 +118,7 @@ def pack_features(
 def _by_feature(columns: object, name: str) -> Mapping[str, Column]:
     if isinstance(columns, Mapping):
         return columns
-    if (named := frames.named_columns(columns)) is None:
+    if (named := data_frames.named_columns(columns)) is None:
         raise TypeError(
             f"{name} must be a dict by feature, or a frame of Arrow, pandas or Polars, but got "
             f"{type(columns).__name__}."

@@ -11,7 +11,7 @@ import numpy as np
 from jax_embag._base.limits import check_limits
 from jax_embag._base.types import AnyArray, Array, ArrayInput, DType, HostArray
 from jax_embag._sharding import mesh as meshes
-from jax_embag._validation import values as known_values
+from jax_embag._validation import known_values
 from jax_embag._validation.arrays import as_array, describe, is_traced
 from jax_embag._validation.scalars import choice, integer
 

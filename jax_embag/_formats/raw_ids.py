@@ -11,10 +11,9 @@ import numpy as np
 import xxhash
 
 from jax_embag._base.types import AnyArray, HostArray, Shape
-from jax_embag._validation import objects
-from jax_embag._validation import values as known_values
+from jax_embag._validation import known_values, python_objects
 from jax_embag._validation.arrays import as_exact_array, check_size
-from jax_embag._validation.objects import Locate
+from jax_embag._validation.python_objects import Locate
 
 
 @jax.tree_util.register_dataclass
@@ -99,7 +98,7 @@ def raw_ids(values: object) -> RawIds:
             "values is traced, and jit may already have cut it to 32 bits. Call raw_ids outside "
             "jit, and pass its result in."
         )
-    keys = keys_of(array, "values", objects.locate_in("values", array.shape))
+    keys = keys_of(array, "values", python_objects.locate_in("values", array.shape))
     return from_keys(keys.astype(np.uint64, order="C"))
 
 
@@ -109,13 +108,13 @@ def keys_of(values: HostArray, name: str, locate: Locate) -> HostArray:
     if values.size == 0:
         return np.zeros(values.shape, np.uint64)
     if values.dtype.kind not in "OSTU" and values.dtype.type is not np.void:
-        return objects.whole_numbers(values, demand, locate)
+        return python_objects.whole_numbers(values, demand, locate)
     return _keys_of_objects(values.ravel().tolist(), demand, locate).reshape(values.shape)
 
 
 def _keys_of_objects(values: list[Any], demand: str, locate: Locate) -> HostArray:
     kinds = set(map(type, values))
-    if kinds == {int} and (numbers := objects.numbers_of(values, np.int64)) is not None:
+    if kinds == {int} and (numbers := python_objects.numbers_of(values, np.int64)) is not None:
         return numbers
     if kinds in ({str}, {bytes}):
         with contextlib.suppress(UnicodeEncodeError):  # The slower pass says where.
@@ -140,7 +139,7 @@ def _integer_or_bytes(value: object, demand: str, locate: Locate, position: int)
         return bytes(value)
     if isinstance(value, uuid.UUID):
         return value.bytes
-    return objects.whole_number(value, demand, locate, position)
+    return python_objects.whole_number(value, demand, locate, position)
 
 
 def _check_spellings(values: list[int | bytes], locate: Locate) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any, Literal, overload
 
 from jax_embag._base.types import Array
-from jax_embag._formats.tables import TableInput
+from jax_embag._formats.table_input import TableInput
 from jax_embag._layers import specs
 from jax_embag._layers.specs import TableSpec
-from jax_embag._layers.storage import Stacks
-from jax_embag._ops.features import Features, Pooled, Reader, feature_names, pool_features
-from jax_embag._validation.naming import naming_feature
+from jax_embag._layers.stack_layout import Stacks
+from jax_embag._ops.feature_lookup import Features, Pooled, Reader, feature_names, pool_features
+from jax_embag._validation.error_context import naming_feature
 from jax_embag._validation.options import check_options
 
 

@@ -11,7 +11,7 @@ from jax_embag._base.norms import norm_scales
 from jax_embag._base.types import Array, DType
 from jax_embag._formats.bag_csr import BagCSR, kernel_ids
 from jax_embag._formats.bags import saturated_int32
-from jax_embag._primitives import statistics
+from jax_embag._primitives import id_statistics
 from jax_embag._primitives.check_ids import reporting_bad_ids
 from jax_embag._primitives.guard import guarded
 from jax_embag._primitives.pool import pool, pool_with_vjp, row_dot
@@ -91,7 +91,7 @@ def read_scaled(
 
 def inverse_counts(bags: BagCSR, dtype: DType) -> Array:
     """The scale that `scale_grad_by_freq` gives each id's gradient."""
-    return 1 / jnp.maximum(statistics.id_counts(bags), 1).astype(dtype)
+    return 1 / jnp.maximum(id_statistics.id_counts(bags), 1).astype(dtype)
 
 
 @jax.custom_jvp
@@ -113,7 +113,7 @@ def _max_norm_scales(
     # Norms come in this unit, which keeps them finite. Only a tiny `max_norm` would vanish in it.
     unit = 2.0**-32 if max_norm > 2.0**-60 else 1.0
     frozen = jax.lax.stop_gradient(table)
-    norms = statistics.id_norms(bags, frozen, p=p, factor=unit, dtype=dtype)
+    norms = id_statistics.id_norms(bags, frozen, p=p, factor=unit, dtype=dtype)
     # The power brings `max_norm` to between 2³² and 2⁹⁶, far from both ends of float32,
     # and must itself be finite there. It is needed once a scale falls below 2⁻⁶⁴.
     exponent = math.frexp(max_norm)[1]
@@ -130,7 +130,7 @@ def divisors_and_weights(
     if mode not in ("mean", "sqrtn"):
         return None, weights
     if weights is None:
-        sizes = statistics.bag_sizes(bags).astype(dtype)
+        sizes = id_statistics.bag_sizes(bags).astype(dtype)
         return sizes if mode == "mean" else jnp.sqrt(sizes), None
 
     # Over a table that holds a single 1, pool sums each bag's weights, and row_dot hands each id

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 
 from jax_embag._base.jit import always_jit
 from jax_embag._base.types import Array, ArrayInput, DTypeLike
-from jax_embag._formats.tables import TableInput, as_looked_up
+from jax_embag._formats.table_input import TableInput, as_looked_up
 from jax_embag._ops import bag_setup
 from jax_embag._sharding import mesh as meshes
-from jax_embag._validation import lookups
+from jax_embag._validation import bag_arguments
 from jax_embag._validation.arrays import as_integers
 from jax_embag._validation.options import Options, check_options
 
@@ -62,7 +62,7 @@ def embedding(
         forward_mode=forward_mode,
     )
     ids = as_integers(indices, "indices")
-    lookups.check_ids(ids, table.shape[0], options)
+    bag_arguments.check_ids(ids, table.shape[0], options)
     return _look_up(table, ids, options)
 
 

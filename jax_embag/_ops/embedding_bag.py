@@ -12,11 +12,11 @@ from jax_embag._base.promotion import accumulation_dtype, canonical, is_integer,
 from jax_embag._base.types import AnyArray, Array, ArrayInput, DType, DTypeLike, Shape
 from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._formats.bags import Bags
-from jax_embag._formats.tables import TableInput, as_looked_up
+from jax_embag._formats.table_input import TableInput, as_looked_up
 from jax_embag._ops import bag_setup
 from jax_embag._primitives.max_pool import max_pool, max_pool_with_vjp
 from jax_embag._sharding import mesh as meshes
-from jax_embag._validation import lookups
+from jax_embag._validation import bag_arguments
 from jax_embag._validation.arrays import as_integers, require_vector
 from jax_embag._validation.options import Options, check_options
 from jax_embag._validation.scalars import flag
@@ -139,17 +139,17 @@ def check_bags(
         offsets = require_vector(as_integers(offsets, "offsets"), "offsets")
 
     ids, starts = as_integers(indices, "indices"), cast(AnyArray | None, offsets)
-    lookups.check_shapes(ids, starts, closed)
+    bag_arguments.check_shapes(ids, starts, closed)
     dtype = canonical(table_type)
     weights = None
     if per_sample_weights is not None:
-        weights = lookups.as_weights(per_sample_weights, weights_name, ids, options)
+        weights = bag_arguments.as_weights(per_sample_weights, weights_name, ids, options)
         dtype = product_type(np.zeros(0, dtype), weights)  # A table is never weakly typed.
     dtype = dtype if options.out_dtype is None else options.out_dtype
     if isinstance(weights, np.ndarray) and is_integer(weights.dtype):
         # Convert them on the host, because JAX would wrap 64-bit integers to 32 bits.
         weights = weights.astype(accumulation_dtype(canonical(table_type), dtype))
-    lookups.check_values(ids, starts, closed, num_rows, options)
+    bag_arguments.check_values(ids, starts, closed, num_rows, options)
     return BagArrays(ids, starts, weights), dtype
 
 

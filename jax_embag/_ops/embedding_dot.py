@@ -13,7 +13,7 @@ from jax_embag._base.promotion import accumulation_dtype, canonical, product_typ
 from jax_embag._base.types import AnyArray, Array, ArrayInput, DType, DTypeLike
 from jax_embag._formats.bags import Bags
 from jax_embag._formats.quantized import QuantizedTable
-from jax_embag._formats.tables import TableInput, as_looked_up
+from jax_embag._formats.table_input import TableInput, as_looked_up
 from jax_embag._ops import bag_setup
 from jax_embag._ops.embedding import embedding
 from jax_embag._ops.embedding_bag import check_bags

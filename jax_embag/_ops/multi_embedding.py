@@ -10,14 +10,14 @@ from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import common_type
 from jax_embag._base.types import AnyArray, Array, ArrayInput, DType, DTypeLike, Shape
 from jax_embag._formats.bag_csr import kernel_ids
-from jax_embag._formats.tables import TableInput, as_looked_up
-from jax_embag._ops import bag_setup, joined
+from jax_embag._formats.table_input import TableInput, as_looked_up
+from jax_embag._ops import bag_setup, feature_groups
 from jax_embag._ops.embedding_bag import BagArrays
-from jax_embag._ops.joined import FeatureLookup, Place, Source
+from jax_embag._ops.feature_groups import FeatureLookup, Place, Source
 from jax_embag._primitives.guard import guarded
-from jax_embag._primitives.multi import multi_take
+from jax_embag._primitives.multi_take import multi_take
 from jax_embag._sharding import mesh as meshes
-from jax_embag._validation import values as known_values
+from jax_embag._validation import known_values
 from jax_embag._validation.arrays import as_integers, as_tables, describe
 from jax_embag._validation.options import Options, check_options
 
@@ -122,5 +122,5 @@ def _look_up_in_stacks(
     ]
     columns = jax.lax.split(ids, [1] * len(places), axis=1)
     sources = [Source(BagArrays(column, None, None), ids.shape[:1]) for column in columns]
-    rows = joined.side_by_side(joined.pool_groups(params, lookups, sources))
+    rows = feature_groups.side_by_side(feature_groups.pool_groups(params, lookups, sources))
     return meshes.reshape_leading(rows, samples, 1)

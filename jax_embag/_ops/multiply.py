@@ -14,7 +14,7 @@ from jax_embag._base.promotion import (
     product_type,
 )
 from jax_embag._base.types import AnyArray, ArrayInput, DType
-from jax_embag._validation import values as known_values
+from jax_embag._validation import known_values
 from jax_embag._validation.arrays import as_reals
 
 

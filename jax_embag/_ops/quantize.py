@@ -18,8 +18,8 @@ from jax_embag._formats.quantized import (
     scale_type,
     too_fine_for_halves,
 )
-from jax_embag._formats.tables import ALIGNMENT
-from jax_embag._ops.fit_grid import fit_grid
+from jax_embag._formats.table_input import ALIGNMENT
+from jax_embag._ops.refine_scales import fit_grid
 from jax_embag._validation.arrays import as_array, as_table, is_traced
 from jax_embag._validation.scalars import flag
 

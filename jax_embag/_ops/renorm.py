@@ -11,7 +11,7 @@ from jax_embag._ops import bag_setup
 from jax_embag._primitives.pool import pool
 from jax_embag._primitives.put_rows import put_rows
 from jax_embag._sharding import mesh as meshes
-from jax_embag._validation import lookups
+from jax_embag._validation import bag_arguments
 from jax_embag._validation.arrays import as_integers, as_table
 from jax_embag._validation.options import Options, check_options
 from jax_embag._validation.scalars import positive
@@ -49,7 +49,7 @@ def renorm_rows(
     max_norm = positive(max_norm, "max_norm")
     options = check_options(table.shape[0], norm_type=norm_type, out_of_range=out_of_range)
     ids = as_integers(indices, "indices")
-    lookups.check_ids(ids, table.shape[0], options)
+    bag_arguments.check_ids(ids, table.shape[0], options)
     return _renorm(table, ids, max_norm, options)
 
 

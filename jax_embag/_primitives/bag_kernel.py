@@ -18,6 +18,7 @@ from jax_embag._ffi.platforms import Call, Platform, Work, height_operand
 from jax_embag._formats.bag_csr import NO_ROW, BagCSR
 from jax_embag._formats.quantized import QuantizedTable
 from jax_embag._primitives.bag_batching import fold_elements, fold_parts, merge_leading
+from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import (
     Examples,
     Kernel,
@@ -27,10 +28,9 @@ from jax_embag._primitives.kernel import (
     batch_to_front,
     jvp_of_nonzero,
 )
-from jax_embag._primitives.sample import Sample
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.program import AutomaticLayout
-from jax_embag._sharding.table import Role, TableSharding
+from jax_embag._sharding.automatic_axes import AutomaticLayout
+from jax_embag._sharding.table_sharding import Role, TableSharding
 
 _INT32 = np.dtype(np.int32)
 

@@ -13,11 +13,11 @@ from jax_embag._base import compat
 from jax_embag._base.types import Array, Arrays, PyTree
 from jax_embag._ffi.platforms import Call
 from jax_embag._formats.id_check import IdCheck
+from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.host_report import report_from_host
 from jax_embag._primitives.kernel import Examples, Kernel, Operand, Operands, Result, batch_to_front
-from jax_embag._primitives.sample import Sample
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.program import AutomaticLayout
+from jax_embag._sharding.automatic_axes import AutomaticLayout
 
 _MAX_AXES = 6  # `ffi/common/id_check.h` holds the same figure.
 

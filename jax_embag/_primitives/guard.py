@@ -13,7 +13,7 @@ from jax_embag._base.types import Array, PyTree
 from jax_embag._formats.id_check import IdCheck
 from jax_embag._primitives.kernel import Kernel, Operands, Result, batch_to_front
 from jax_embag._sharding import mesh as meshes
-from jax_embag._validation.values import id_out_of_range
+from jax_embag._validation.known_values import id_out_of_range
 
 
 class _Guard(Kernel[Array]):

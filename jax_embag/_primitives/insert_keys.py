@@ -14,6 +14,7 @@ import numpy as np
 from jax_embag._base import hashing
 from jax_embag._base.types import Array, Arrays
 from jax_embag._ffi.platforms import Call
+from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import Examples, Kernel, Result
 from jax_embag._primitives.key_index import (
     BUCKET_SLOTS,
@@ -22,7 +23,6 @@ from jax_embag._primitives.key_index import (
     num_buckets,
     power_of_two,
 )
-from jax_embag._primitives.sample import Sample
 from jax_embag._sharding import mesh as meshes
 
 # A count takes the low bits of its slot, and its key's tag the others.

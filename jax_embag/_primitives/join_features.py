@@ -16,8 +16,8 @@ from jax_embag._base.types import Array, Arrays, PyTree
 from jax_embag._ffi.platforms import Call, Work
 from jax_embag._formats import segments
 from jax_embag._formats.bag_csr import BAD_ID, NO_ROW, BagCSR
+from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import Examples, Kernel, Operand, Operands, Result, batch_to_front
-from jax_embag._primitives.sample import Sample
 
 NONE = 2**32 - 1
 

@@ -17,10 +17,10 @@ from jax_embag._base.jit import always_jit
 from jax_embag._base.types import Array, Arrays, ArrayType, DType, Function, PyTree, Shape, Shaped
 from jax_embag._ffi import selection
 from jax_embag._ffi.platforms import Call
-from jax_embag._primitives.sample import Sample
+from jax_embag._primitives.example_inputs import Sample
+from jax_embag._sharding import automatic_axes
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding import program
-from jax_embag._sharding.program import (
+from jax_embag._sharding.automatic_axes import (
     AutomaticLayout,
     UnknownShardingError,
     warn_of_automatic_mesh,
@@ -187,7 +187,7 @@ class Kernel(Generic[Output]):
     ) -> PyTree:
         if self.calls_back:
             params["may_call_back"] = compat.may_call_back(context)
-        automatic = program.is_partitioned_by_xla(context)
+        automatic = automatic_axes.is_partitioned_by_xla(context)
         use_native = self.has_native and (self.native_on_automatic_mesh or not automatic)
         platform = selection.kernels_for(name) if use_native else None
         if platform and self.cpu_only and self.handler not in platform.handlers:
@@ -197,7 +197,7 @@ class Kernel(Generic[Output]):
             if platform is None:
                 return self.reference(*operands, **params)
             results = self.result_types(*operands, **params)
-            call = Call(platform, self.handler, results, program.squeezed_shapes(context))
+            call = Call(platform, self.handler, results, automatic_axes.squeezed_shapes(context))
             return self.as_output(self.native(call, *operands, **params))
 
         def split(*operands: PyTree) -> Output:

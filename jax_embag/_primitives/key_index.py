@@ -16,8 +16,8 @@ import numpy as np
 from jax_embag._base import hashing
 from jax_embag._base.hashing import Words
 from jax_embag._base.types import AnyArray, Array, PyTree
+from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import Examples, Kernel, Operands, Result
-from jax_embag._primitives.sample import Sample
 from jax_embag._sharding import mesh as meshes
 
 BUCKET_SLOTS = 16

@@ -10,7 +10,7 @@ from jax_embag._formats import segments
 from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._primitives.bag_kernel import BagKernel, local_bags
 from jax_embag._primitives.kernel import Operands
-from jax_embag._sharding.table import Role, TableSharding
+from jax_embag._sharding.table_sharding import Role, TableSharding
 
 _NO_POSITION = np.iinfo(np.int32).max
 

@@ -15,7 +15,7 @@ from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._formats.quantized import QuantizedTable
 from jax_embag._primitives.bag_kernel import BagKernel
 from jax_embag._primitives.kernel import Operand, Operands, Result
-from jax_embag._sharding.table import Role, TableSharding
+from jax_embag._sharding.table_sharding import Role, TableSharding
 
 
 class _Bilinear(BagKernel[Array]):

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax_embag._base.types import Array, Arrays, Function
 from jax_embag._ffi.platforms import Call
 from jax_embag._formats.bag_csr import BagCSR
+from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import Examples, Kernel, Result
-from jax_embag._primitives.sample import Sample
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.program import AutomaticLayout
-from jax_embag._sharding.table import Role, TableSharding
+from jax_embag._sharding.automatic_axes import AutomaticLayout
+from jax_embag._sharding.table_sharding import Role, TableSharding
 
 
 class _PutRows(Kernel[Array]):

@@ -11,9 +11,9 @@ from jax_embag._base.types import Array, Arrays
 from jax_embag._ffi.platforms import Call, Work, height_operand
 from jax_embag._formats import segments
 from jax_embag._formats.gradients import CooGrad, SortedGrad
+from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import Examples, Kernel, Result
-from jax_embag._primitives.sample import Sample
-from jax_embag._primitives.update import run_sums
+from jax_embag._primitives.run_kernels import run_sums
 from jax_embag._sharding import mesh as meshes
 
 # The arrays that move with the keys: `bag_ids`, `weights` and `position_in_bag`.

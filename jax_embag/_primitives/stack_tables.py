@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 
 from jax_embag._base.types import Array
+from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import Examples, Kernel, Result
-from jax_embag._primitives.sample import Sample
 
 
 class _StackTables(Kernel[Array]):

@@ -17,8 +17,8 @@ from jax_embag._formats.bags import Bags
 from jax_embag._formats.keyed_bags import KeyedBags
 from jax_embag._formats.raw_ids import RawIds
 from jax_embag._ops import bag_setup
-from jax_embag._raw import batches
-from jax_embag._raw.batches import Batch, Raw
+from jax_embag._raw import key_batches
+from jax_embag._raw.key_batches import Batch, Raw
 from jax_embag._validation.scalars import integer
 
 _MAX_ROWS = 2**31 - 1
@@ -54,10 +54,10 @@ def hash_ids(
     """
     seed, heights = integer(seed, "seed") % 2**64, _heights(num_rows, raw)
     if not isinstance(raw, tuple):
-        return batches.with_rows(raw, _hash([batches.check(raw)], heights, seed))
+        return key_batches.with_rows(raw, _hash([key_batches.check(raw)], heights, seed))
     if not raw or any(isinstance(x, Bags | KeyedBags) for x in raw):
         raise TypeError("A tuple must hold one or more RawIds, and no bags, to be crossed.")
-    parts = [batches.check(x, f"raw[{i}]") for i, x in enumerate(raw)]
+    parts = [key_batches.check(x, f"raw[{i}]") for i, x in enumerate(raw)]
     try:
         shape = jnp.broadcast_shapes(*(x.shape for x in raw))
     except ValueError as error:

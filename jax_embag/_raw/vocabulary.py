@@ -16,8 +16,8 @@ from jax_embag._formats.bag_csr import STATIC
 from jax_embag._formats.raw_ids import raw_ids, to_keys
 from jax_embag._primitives.insert_keys import MAX_COUNT, VocabularyArrays, insert_keys
 from jax_embag._primitives.key_index import MAX_VOCABULARY_ROWS, find_keys
-from jax_embag._raw import batches, building
-from jax_embag._raw.batches import Batch, Raw
+from jax_embag._raw import build_vocabulary, key_batches
+from jax_embag._raw.key_batches import Batch, Raw
 from jax_embag._sharding import mesh as meshes
 from jax_embag._validation.arrays import as_integers, describe, is_traced, require_vector
 from jax_embag._validation.scalars import integer
@@ -87,7 +87,7 @@ class Vocabulary:
             )
         _require_distinct(to_keys(words), "keys")
         _require_distinct(ids, "rows")
-        state = building.holding(words, ids.astype(np.int32), empty.state)
+        state = build_vocabulary.holding(words, ids.astype(np.int32), empty.state)
         return dataclasses.replace(empty, state=state)
 
     @property
@@ -110,14 +110,16 @@ class Vocabulary:
             Pass it to `optim.reset_rows`, so that the new keys inherit nothing.
         """
         state, rows, new_rows = _insert(
-            self._checked(), batches.check(raw), self.min_count, self.evict is not None
+            self._checked(), key_batches.check(raw), self.min_count, self.evict is not None
         )
-        return dataclasses.replace(self, state=state), batches.with_rows(raw, rows), new_rows
+        return dataclasses.replace(self, state=state), key_batches.with_rows(raw, rows), new_rows
 
     def lookup(self, raw: Raw) -> Any:
         """The keys' int32 ids, in the form of `raw`. It neither inserts nor counts as a use."""
         state = self._checked()
-        return batches.with_rows(raw, _lookup(state.keys, state.key_index, batches.check(raw)))
+        return key_batches.with_rows(
+            raw, _lookup(state.keys, state.key_index, key_batches.check(raw))
+        )
 
     def items(self) -> tuple[HostArray, HostArray]:
         """The uint64 keys and their int32 rows, on the host, in the order of the rows."""
@@ -131,7 +133,7 @@ class Vocabulary:
         num_rows, old = integer(num_rows, "num_rows", least=self.num_rows), self._on_host("grow")
         empty = self.empty(num_rows, min_count=self.min_count, evict=self.evict).state
         _, rows = self.items()
-        state = building.holding(np.asarray(old.keys)[rows], rows, empty)._replace(
+        state = build_vocabulary.holding(np.asarray(old.keys)[rows], rows, empty)._replace(
             last_used=jnp.asarray(np.pad(old.last_used, (0, num_rows - self.num_rows))),
             counts=jnp.asarray(np.tile(old.counts, (len(empty.counts) // len(old.counts), 1))),
             clock=jnp.asarray(old.clock),

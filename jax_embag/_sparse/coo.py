@@ -14,11 +14,11 @@ from jax_embag._formats import segments
 from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._formats.gradients import CooGrad, SortedGrad
 from jax_embag._primitives.bag_batching import fold_parts
-from jax_embag._primitives.entries import coo_keys, id_bags, list_entries
+from jax_embag._primitives.list_entries import coo_keys, id_bags, list_entries
 from jax_embag._primitives.max_pool import scatter_argmax
 from jax_embag._primitives.pool import pool_transpose
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.table import TableSharding
+from jax_embag._sharding.table_sharding import TableSharding
 
 
 def from_shard(coo: CooGrad, axes: meshes.Axes, height: int) -> CooGrad:

@@ -24,15 +24,15 @@ from jax_embag._base.types import (
 )
 from jax_embag._formats.bag_csr import kernel_ids
 from jax_embag._formats.gradients import CooGrad, Form, SortedGrad
-from jax_embag._primitives import update
-from jax_embag._primitives.barrier import wait_if_used
+from jax_embag._primitives import run_kernels
 from jax_embag._primitives.check_ids import reporting_bad_ids
+from jax_embag._primitives.read_barrier import wait_if_used
 from jax_embag._primitives.sort import sort
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.table import TableSharding
-from jax_embag._sparse import advice, callers, coo, touched
+from jax_embag._sharding.table_sharding import TableSharding
+from jax_embag._sparse import advice, callers, coo, touched_rows
 from jax_embag._sparse.callers import Wants
-from jax_embag._validation import values as known_values
+from jax_embag._validation import known_values
 from jax_embag._validation.arrays import as_floats, as_integers, describe, is_traced
 from jax_embag._validation.scalars import float_type, integer
 
@@ -153,7 +153,7 @@ class SparseRows(metaclass=advice.Advising):
         if self._stack_shape:
             return jax.vmap(SparseRows.todense)(meshes.replicate(self))
         runs, zeros = runs_of(self), jnp.zeros(self._shape, self._dtype)
-        return update.add_runs(runs, runs.reshard(zeros))
+        return run_kernels.add_runs(runs, runs.reshard(zeros))
 
     def rows(self) -> tuple[Array, Array]:
         """The touched rows' ids, rising, and their summed values.
@@ -324,7 +324,7 @@ class SparseRows(metaclass=advice.Advising):
         table = jnp.asarray(table)
         wide = accumulation_dtype(table.dtype)
         rate = None if rate is None else rate.astype(wide)
-        return update.add_runs(runs.astype(wide), table, rate, self._seed)
+        return run_kernels.add_runs(runs.astype(wide), table, rate, self._seed)
 
     def _as_scalar(self, value: Any) -> Array:
         dtype = getattr(value, "dtype", None)
@@ -366,7 +366,7 @@ def _summed(sparse: SparseRows) -> SparseRows:
     """The same value with a stored row for each run: one structure for every optimizer's update."""
     _require_unrounded(sparse)
     runs = runs_of(sparse)
-    return as_update(with_runs(sparse, runs.with_sums(update.run_sums(runs))))
+    return as_update(with_runs(sparse, runs.with_sums(run_kernels.run_sums(runs))))
 
 
 def _zeros_like(sparse: SparseRows) -> SparseRows:
@@ -443,8 +443,8 @@ def _runs_sharded_as(sparse: SparseRows, sharding: TableSharding | None) -> Sort
 def rows_of(sparse: SparseRows, sharding: TableSharding | None) -> tuple[Array, Array]:
     """`sparse.rows()`. The values keep the columns of `sharding`, which must not split rows."""
     runs = _runs_sharded_as(sparse, sharding)
-    values = update.run_sums(runs).reshape(runs.rows.size, *sparse._shape[1:])
-    return touched.ids(runs, sparse._shape[0]), values.astype(sparse._dtype)
+    values = run_kernels.run_sums(runs).reshape(runs.rows.size, *sparse._shape[1:])
+    return touched_rows.ids(runs, sparse._shape[0]), values.astype(sparse._dtype)
 
 
 def with_runs(sparse: SparseRows, runs: SortedGrad) -> SparseRows:
@@ -488,7 +488,7 @@ def with_decay(sparse: SparseRows, table: Array, rate: Scalar) -> SparseRows:
     """
     runs = runs_for(sparse, table)
     rate = jnp.asarray(rate, runs.values.dtype)
-    sums = update.run_sums(runs) + rate * touched.get(runs, table, runs.values.dtype)
+    sums = run_kernels.run_sums(runs) + rate * touched_rows.get(runs, table, runs.values.dtype)
     rate, sums = wait_if_used(rate, sums)
     stored = with_runs(sparse, runs.with_sums(sums))
     return _changed(stored, _fused_decay=_FusedDecay(runs, rate, table))

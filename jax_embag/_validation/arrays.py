@@ -18,7 +18,7 @@ import numpy as np
 from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import FLOAT_TYPES, is_integer, is_real
 from jax_embag._base.types import AnyArray, HostArray, Shape, Shaped
-from jax_embag._validation import frames, objects
+from jax_embag._validation import data_frames, python_objects
 
 
 def describe(x: Shaped) -> str:
@@ -43,8 +43,8 @@ def as_array(value: object, name: str) -> AnyArray:
         return value
     if hasattr(value, "__jax_array__"):
         return jnp.asarray(value)
-    if frames.is_column(value):
-        return frames.to_array(value)
+    if data_frames.is_column(value):
+        return data_frames.to_array(value)
     if hasattr(value, "detach"):
         return _from_torch(value)
     try:
@@ -82,7 +82,7 @@ def outer_shape(value: Any) -> Shape:
         return (max(0, -((value.start - value.stop) // value.step)),)
     if isinstance(shape := getattr(value, "shape", None), tuple):
         return shape
-    return (len(value),) if _is_sequence(value) or frames.is_column(value) else ()
+    return (len(value),) if _is_sequence(value) or data_frames.is_column(value) else ()
 
 
 def check_size(value: object) -> None:
@@ -105,8 +105,10 @@ def as_exact_array(value: Any, name: str, *, keep_objects: bool = False) -> AnyA
         return as_array(value, name)
     if _is_sequence(value):
         return _from_lists(value, name, keep_objects)
-    if columns := frames.named_columns(value):
-        return np.stack(objects.of_one_type([frames.to_array(x) for _, x in columns]), 1)
+    if columns := data_frames.named_columns(value):
+        return np.stack(
+            python_objects.of_one_type([data_frames.to_array(x) for _, x in columns]), 1
+        )
     return as_array(value, name)
 
 
@@ -120,9 +122,11 @@ def _from_lists(lists: Sequence[Any], name: str, keep_objects: bool) -> AnyArray
         shape.append(len(items[0]))
         check_limits(num_ids=math.prod(shape))
         items = functools.reduce(operator.iconcat, items, [])
-    if not objects.any_is_list(items):
-        return objects.array_of(items).reshape(shape) if keep_objects else as_array(lists, name)
-    if not all(map(objects.is_list, items)):
+    if not python_objects.any_is_list(items):
+        return (
+            python_objects.array_of(items).reshape(shape) if keep_objects else as_array(lists, name)
+        )
+    if not all(map(python_objects.is_list, items)):
         raise _not_rectangular(name)
     check_limits(num_ids=sum(math.prod(outer_shape(x)) for x in items))
     parts = [as_exact_array(x, name, keep_objects=keep_objects) for x in items]
@@ -130,7 +134,9 @@ def _from_lists(lists: Sequence[Any], name: str, keep_objects: bool) -> AnyArray
         raise _not_rectangular(name)
     if any(map(is_traced, parts)):
         return jnp.asarray(parts).reshape(*shape, *parts[0].shape)
-    return np.array(objects.of_one_type([*map(np.asarray, parts)])).reshape(*shape, *parts[0].shape)
+    return np.array(python_objects.of_one_type([*map(np.asarray, parts)])).reshape(
+        *shape, *parts[0].shape
+    )
 
 
 def as_integers(value: object, name: str) -> AnyArray:
@@ -143,14 +149,14 @@ def as_integers(value: object, name: str) -> AnyArray:
     if isinstance(array, np.ndarray):
         if array.size == 0:  # NumPy reads an empty list as floats.
             return array.astype(np.int32)
-        locate = objects.locate_in(name, array.shape)
+        locate = python_objects.locate_in(name, array.shape)
         # NumPy reads a list as floats if it holds both a negative number and one past int64.
         if _is_sequence(value):
             array = np.asarray(as_exact_array(value, name, keep_objects=True))
         if array.dtype == object:
-            return objects.as_int64(array, name, locate)
+            return python_objects.as_int64(array, name, locate)
         if array.dtype.kind in "STU" or (array != array).any():
-            objects.refuse_array(f"{name} must hold integers", array, locate)
+            python_objects.refuse_array(f"{name} must hold integers", array, locate)
     raise TypeError(
         f"{name} must hold integers, but got {describe(array)}. Pass an integer array or list."
     )
@@ -159,7 +165,9 @@ def as_integers(value: object, name: str) -> AnyArray:
 def as_reals(value: object, name: str) -> AnyArray:
     array = as_exact_array(value, name)
     if array.dtype == object:
-        return objects.as_float64(np.asarray(array), name, objects.locate_in(name, array.shape))
+        return python_objects.as_float64(
+            np.asarray(array), name, python_objects.locate_in(name, array.shape)
+        )
     if not is_real(array.dtype):
         raise TypeError(f"{name} must hold floats, integers or bools, but got {describe(array)}.")
     return array

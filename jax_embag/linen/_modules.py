@@ -12,8 +12,8 @@ from flax.core import FrozenDict
 
 from jax_embag._base.types import AnyArray, Array, DTypeLike
 from jax_embag._formats.quantized import QuantizedTable, row_bytes
-from jax_embag._layers import base, specs
-from jax_embag._layers.sources import Initializer, TableName, standard_normal
+from jax_embag._layers import definitions, specs
+from jax_embag._layers.initializers import Initializer, TableName, standard_normal
 from jax_embag._layers.specs import TableSpec
 from jax_embag._validation.scalars import as_python_scalar, float_type
 
@@ -26,7 +26,7 @@ def _only_the_shape(stored: object, _: Array, shape: specs.Shape, dtype: DTypeLi
     return jnp.empty(shape, dtype)
 
 
-class _Module(base.Layer, nn.Module):
+class _Module(definitions.Layer, nn.Module):
     _: dataclasses.KW_ONLY
     out_of_range: str = "error"
     out_dtype: DTypeLike | None = None
@@ -80,7 +80,7 @@ class _RowOptions(_Module):
     scale_grad_by_freq: bool = False
 
 
-class EmbeddingBag(base.EmbeddingBagLayer, _RowOptions):
+class EmbeddingBag(definitions.EmbeddingBagLayer, _RowOptions):
     """A table, `embedding`, and `jax_embag.embedding_bag` over it.
 
     It takes the arguments of `jax_embag.nnx.EmbeddingBag`, apart from `rngs`.
@@ -99,10 +99,10 @@ class EmbeddingBag(base.EmbeddingBagLayer, _RowOptions):
     _: dataclasses.KW_ONLY
     include_last_offset: bool = False
 
-    __call__ = base.EmbeddingBagLayer.__call__
+    __call__ = definitions.EmbeddingBagLayer.__call__
 
 
-class Embedding(base.EmbeddingLayer, _RowOptions):
+class Embedding(definitions.EmbeddingLayer, _RowOptions):
     """A table, `embedding`, and `jax_embag.embedding` over it.
 
     Examples:
@@ -115,10 +115,10 @@ class Embedding(base.EmbeddingLayer, _RowOptions):
     num_embeddings: int
     features: int
 
-    __call__ = base.EmbeddingLayer.__call__
+    __call__ = definitions.EmbeddingLayer.__call__
 
 
-class MultiEmbedding(base.MultiEmbeddingLayer, _Module):
+class MultiEmbedding(definitions.MultiEmbeddingLayer, _Module):
     """Tables `embedding_0`, `embedding_1`, ..., and `jax_embag.multi_embedding` over them.
 
     With `stacked=True`, the tables are stored as `jax_embag.TableStack(layer.tables)` stores them.
@@ -136,8 +136,8 @@ class MultiEmbedding(base.MultiEmbeddingLayer, _Module):
     embedding_dims: Sequence[int] | int
     stacked: bool = dataclasses.field(default=False, kw_only=True)
 
-    __call__ = base.MultiEmbeddingLayer.__call__
-    to_packed = base.MultiEmbeddingLayer.to_packed
+    __call__ = definitions.MultiEmbeddingLayer.__call__
+    to_packed = definitions.MultiEmbeddingLayer.to_packed
 
     def __post_init__(self) -> None:
         # As tuples they hash, so the module can be a static argument of jit.
@@ -146,7 +146,7 @@ class MultiEmbedding(base.MultiEmbeddingLayer, _Module):
         super().__post_init__()
 
 
-class EmbeddingBagCollection(base.CollectionLayer, _RowOptions):
+class EmbeddingBagCollection(definitions.CollectionLayer, _RowOptions):
     """A table `embedding_<name>` for each `TableSpec`, pooled for each of its features.
 
     With `stacked=True`, the tables are stored as `jax_embag.TableStack` stores them. To get them
@@ -163,8 +163,8 @@ class EmbeddingBagCollection(base.CollectionLayer, _RowOptions):
     tables: Mapping[str, TableSpec]
     stacked: bool = dataclasses.field(default=False, kw_only=True)
 
-    __call__ = base.CollectionLayer.__call__
-    to_tables = base.CollectionLayer.to_tables
+    __call__ = definitions.CollectionLayer.__call__
+    to_tables = definitions.CollectionLayer.to_tables
 
     def __post_init__(self) -> None:
         specs.tables_of_features(self.tables)

@@ -9,13 +9,13 @@ from flax.core import FrozenDict
 
 from jax_embag._base.types import AnyArray, Array, DTypeLike
 from jax_embag._formats.quantized import QuantizedTable
-from jax_embag._layers import base, specs
-from jax_embag._layers.sources import Initializer, TableName, standard_normal
+from jax_embag._layers import definitions, specs
+from jax_embag._layers.initializers import Initializer, TableName, standard_normal
 from jax_embag._layers.specs import TableSpec
 from jax_embag._validation.scalars import as_python_scalar
 
 
-class _Module(base.Layer, nnx.Module):
+class _Module(definitions.Layer, nnx.Module):
     def _create(self, embedding_init: Initializer, rngs: nnx.Rngs, **attributes: object) -> None:
         for name, value in attributes.items():
             setattr(self, name, value)
@@ -44,7 +44,7 @@ class _Module(base.Layer, nnx.Module):
         return super()._from_tables(arrays, *sizes, **{"rngs": nnx.Rngs(0), **options})
 
 
-class EmbeddingBag(base.EmbeddingBagLayer, _Module):
+class EmbeddingBag(definitions.EmbeddingBagLayer, _Module):
     """A table, `embedding`, and `jax_embag.embedding_bag` over it.
 
     Args:
@@ -88,7 +88,7 @@ class EmbeddingBag(base.EmbeddingBagLayer, _Module):
         self._create(**_arguments(locals()))
 
 
-class Embedding(base.EmbeddingLayer, _Module):
+class Embedding(definitions.EmbeddingLayer, _Module):
     """A table, `embedding`, and `jax_embag.embedding` over it. See `EmbeddingBag`'s arguments.
 
     Examples:
@@ -119,7 +119,7 @@ class Embedding(base.EmbeddingLayer, _Module):
         self._create(**_arguments(locals()))
 
 
-class MultiEmbedding(base.MultiEmbeddingLayer, _Module):
+class MultiEmbedding(definitions.MultiEmbeddingLayer, _Module):
     """Tables `embedding_0`, `embedding_1`, ..., and `jax_embag.multi_embedding` over them.
 
     Args:
@@ -153,7 +153,7 @@ class MultiEmbedding(base.MultiEmbeddingLayer, _Module):
         self._create(**_arguments(locals()))
 
 
-class EmbeddingBagCollection(base.CollectionLayer, _Module):
+class EmbeddingBagCollection(definitions.CollectionLayer, _Module):
     """A table `embedding_<name>` for each `TableSpec`, pooled for each of its features.
 
     Args:

@@ -1,5 +1,6 @@
 """Optax transformations that take array and `SparseRows` gradients, and Caffe2's operators."""
 
+from jax_embag._base.exports import set_public_module as _set_public_module
 from jax_embag.optim._adagrad import RowwiseAdagradState, adagrad, rowwise_adagrad
 from jax_embag.optim._adam import adam
 from jax_embag.optim._caffe2 import (
@@ -10,10 +11,10 @@ from jax_embag.optim._caffe2 import (
 )
 from jax_embag.optim._clipping import clip_by_global_norm, global_norm
 from jax_embag.optim._held_rows import HeldRows
-from jax_embag.optim._lazy import lazy
+from jax_embag.optim._lazy.transformation import lazy
 from jax_embag.optim._multi_steps import multi_steps
+from jax_embag.optim._reset_and_grow import grow_state, reset_rows
 from jax_embag.optim._rounding import StochasticRoundingState, stochastic_rounding
-from jax_embag.optim._rows import grow_state, reset_rows
 from jax_embag.optim._sgd import sgd
 from jax_embag.optim._wngrad import ScaleByWngradState, scale_by_wngrad, wngrad
 
@@ -40,3 +41,4 @@ __all__ = [
     "wngrad",
     "wngrad_update",
 ]
+_set_public_module(__name__)

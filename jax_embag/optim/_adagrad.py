@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from jax_embag._base.types import Array, PyTree
-from jax_embag._primitives import optimizer_state
+from jax_embag._primitives import optimizer_step
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse.sparse_rows import SparseRows, runs_for, with_runs
-from jax_embag.optim import _leaves, _parts
+from jax_embag.optim import _building_blocks, _leaves
 from jax_embag.optim._leaves import Leaf, Params, State, Updates
 
 
@@ -40,8 +40,8 @@ def adagrad(
         >>> print(update.todense(), state[0].sum_of_squares)
         [ 0.  -0.5  0. ] [12. 16. 12.]
     """
-    start = _parts.hyperparameter(initial_accumulator_value, "initial_accumulator_value")
-    eps = _parts.hyperparameter(eps, "eps")
+    start = _building_blocks.hyperparameter(initial_accumulator_value, "initial_accumulator_value")
+    eps = _building_blocks.hyperparameter(eps, "eps")
 
     def init(params: Params) -> optax.ScaleByRssState:
         return optax.ScaleByRssState(
@@ -51,14 +51,14 @@ def adagrad(
     def rule(gradient: Leaf, squares: Array) -> tuple[Leaf, ...]:
         squares = _leaves.check_state(squares, gradient.shape, gradient)
         constants = jnp.asarray(eps, squares.dtype).reshape(1)
-        return _leaves.take_step(optimizer_state.adagrad, gradient, [squares], constants)
+        return _leaves.take_step(optimizer_step.adagrad, gradient, [squares], constants)
 
     def update(updates: Updates, state: State, params: Params = None) -> tuple[Updates, State]:
         steps, squares = _leaves.map_rule(rule, updates, state.sum_of_squares)
         return steps, optax.ScaleByRssState(squares)
 
-    return _parts.in_float32_or_wider(
-        optax.GradientTransformation(init, update), _parts.scale_by_rate(learning_rate)
+    return _building_blocks.in_float32_or_wider(
+        optax.GradientTransformation(init, update), _building_blocks.scale_by_rate(learning_rate)
     )
 
 
@@ -100,9 +100,9 @@ def rowwise_adagrad(
         >>> print(update.todense()[1], state[0].m)
         [-2.  0.  0.  0.] [0. 4. 0.]
     """
-    start = _parts.hyperparameter(initial_accumulator_value, "initial_accumulator_value")
-    eps = _parts.hyperparameter(eps, "eps")
-    decay = _parts.add_decay(0.0 if weight_decay is None else weight_decay)
+    start = _building_blocks.hyperparameter(initial_accumulator_value, "initial_accumulator_value")
+    eps = _building_blocks.hyperparameter(eps, "eps")
+    decay = _building_blocks.add_decay(0.0 if weight_decay is None else weight_decay)
 
     def initial(param: Array) -> Array:
         return meshes.full_for_rows(param, start, _leaves.wide_type(param))
@@ -112,7 +112,7 @@ def rowwise_adagrad(
 
     def rule(gradient: Leaf, m: Array) -> tuple[Leaf, Array]:
         m = _leaves.check_state(m, gradient.shape[:1], gradient)
-        kernel, own_eps = optimizer_state.rowwise_adagrad, jnp.asarray(eps, m.dtype)
+        kernel, own_eps = optimizer_step.rowwise_adagrad, jnp.asarray(eps, m.dtype)
         width, others = max(math.prod(gradient.shape[1:]), 1), tuple(range(1, gradient.ndim))
         if not isinstance(gradient, SparseRows):
             gradient = gradient.astype(m.dtype)
@@ -125,6 +125,6 @@ def rowwise_adagrad(
         steps, m = _leaves.map_rule(rule, updates, state.m)
         return decay.update(steps, optax.EmptyState(), params)[0], RowwiseAdagradState(m)
 
-    return _parts.in_float32_or_wider(
-        optax.GradientTransformation(init, update), _parts.scale_by_rate(learning_rate)
+    return _building_blocks.in_float32_or_wider(
+        optax.GradientTransformation(init, update), _building_blocks.scale_by_rate(learning_rate)
     )

@@ -6,13 +6,13 @@ import numpy as np
 import optax
 
 from jax_embag._base.types import Array, PyTree, Scalar
-from jax_embag._primitives import optimizer_state
-from jax_embag.optim import _leaves, _parts
+from jax_embag._primitives import optimizer_step
+from jax_embag.optim import _building_blocks, _leaves
 from jax_embag.optim._leaves import Leaf, Params, Updates
 
 
 def _decay_rate(value: Scalar, name: str) -> Scalar:
-    value = _parts.hyperparameter(value, name, is_decay=True)
+    value = _building_blocks.hyperparameter(value, name, is_decay=True)
     if isinstance(value, float) and value >= 1:
         raise ValueError(f"{name} must be below 1, but got {value}.")
     return value
@@ -58,7 +58,7 @@ def adam(
         [ 0.  -0.5  0. ] [0. 1. 0.]
     """
     decays = _decay_rate(b1, "b1"), _decay_rate(b2, "b2")
-    epsilon = _parts.hyperparameter(eps, "eps")
+    epsilon = _building_blocks.hyperparameter(eps, "eps")
 
     def init(params: Params) -> optax.ScaleByAdamState:
         def zeros() -> PyTree:
@@ -79,13 +79,13 @@ def adam(
 
             terms = [(wide(b), wide(1 - b), 1 / (1 - wide(b) ** wide(count))) for b in decays]
             constants = jnp.stack([*terms[0], *terms[1], wide(epsilon)])
-            return _leaves.take_step(optimizer_state.adam, gradient, [mu, nu], constants)
+            return _leaves.take_step(optimizer_step.adam, gradient, [mu, nu], constants)
 
         steps, mu, nu = _leaves.map_rule(rule, updates, state.mu, state.nu)
         return steps, optax.ScaleByAdamState(count, mu, nu)
 
-    return _parts.in_float32_or_wider(
+    return _building_blocks.in_float32_or_wider(
         optax.GradientTransformation(init, update),
-        _parts.add_decay(weight_decay, mask),
-        _parts.scale_by_rate(learning_rate),
+        _building_blocks.add_decay(weight_decay, mask),
+        _building_blocks.scale_by_rate(learning_rate),
     )

@@ -12,12 +12,12 @@ from jax_embag._base.promotion import accumulation_dtype
 from jax_embag._base.types import AnyArray, Array, ArrayInput
 from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._ops import bag_setup
+from jax_embag._primitives.run_kernels import add_runs
 from jax_embag._primitives.sort import sort
-from jax_embag._primitives.update import add_runs
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.table import TableSharding
+from jax_embag._sharding.table_sharding import TableSharding
 from jax_embag._sparse import coo
-from jax_embag._validation import lookups
+from jax_embag._validation import bag_arguments
 from jax_embag._validation.arrays import as_floats, as_integers, as_reals, describe
 from jax_embag._validation.options import Options, check_options
 from jax_embag._validation.scalars import hyperparameter
@@ -109,7 +109,7 @@ def sparse_wngrad_update(
     ids = as_integers(indices, "indices")
     grad = _as_gradient(grad, ids.shape + param.shape[1:], "a row of param for each id")
     check_limits(num_rows=param.shape[0], width=math.prod(param.shape[1:]))
-    lookups.check_ids(ids, param.shape[0], options)
+    bag_arguments.check_ids(ids, param.shape[0], options)
     scalars = _one(seq_b, "seq_b"), _one(lr, "lr"), _eps(eps)
     return _sparse(param, ids, grad, *scalars, options)
 

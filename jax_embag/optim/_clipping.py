@@ -8,7 +8,7 @@ from jax_embag import tree as sparse_tree
 from jax_embag._base.promotion import accumulation_dtype
 from jax_embag._base.types import PyTree
 from jax_embag._validation.scalars import hyperparameter
-from jax_embag.optim import _leaves, _parts
+from jax_embag.optim import _building_blocks, _leaves
 from jax_embag.optim._leaves import Leaf, Params, State, Updates
 
 
@@ -62,6 +62,6 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
 
         return sparse_tree.map(clipped, updates), state
 
-    return _parts.in_float32_or_wider(
+    return _building_blocks.in_float32_or_wider(
         optax.GradientTransformation(lambda _: optax.EmptyState(), update)
     )

@@ -10,7 +10,7 @@ from jax_embag._base.types import Array, Shape
 from jax_embag._formats import segments
 from jax_embag._formats.bag_csr import NO_ROW, kernel_ids
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.table import Role, TableSharding
+from jax_embag._sharding.table_sharding import Role, TableSharding
 from jax_embag._sparse.sparse_rows import SparseRows, of_rows, presorted, rows_of
 from jax_embag.optim import _leaves
 

@@ -12,8 +12,8 @@ from jax_embag import tree as sparse_tree
 from jax_embag._base import compat
 from jax_embag._base.promotion import accumulation_dtype, is_float
 from jax_embag._base.types import Array, Arrays, DType, Function, PyTree
-from jax_embag._primitives.optimizer_state import ElementwiseStep
-from jax_embag._primitives.update import run_norms
+from jax_embag._primitives.optimizer_step import ElementwiseStep
+from jax_embag._primitives.run_kernels import run_norms
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse import sparse_rows
 from jax_embag._sparse.sparse_rows import SparseRows

@@ -9,7 +9,7 @@ from jax_embag import tree as sparse_tree
 from jax_embag._base import compat
 from jax_embag._base.promotion import is_float
 from jax_embag._base.types import Array, Function, PyTree
-from jax_embag._primitives.barrier import read_barrier
+from jax_embag._primitives.read_barrier import read_barrier
 from jax_embag._primitives.stack_tables import stack_tables
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse import sparse_rows

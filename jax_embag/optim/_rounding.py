@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jax_embag._base import compat, rounding
+from jax_embag._base import compat, rounding_noise
 from jax_embag._base.promotion import is_integer
 from jax_embag._base.types import Array
 from jax_embag._formats.stack_names import without_digest
@@ -41,7 +41,7 @@ def _rounded_step(step: Array, param: Array, seed: Array) -> Array:
     shape = math.prod(param.shape[:1]), math.prod(param.shape[1:])
     wide = jnp.broadcast_to(jnp.asarray(step, np.float32), param.shape)
     rows = jnp.arange(shape[0], dtype=np.uint32)
-    new = rounding.add_stochastically(param.reshape(shape), wide.reshape(shape), rows, seed)
+    new = rounding_noise.add_stochastically(param.reshape(shape), wide.reshape(shape), rows, seed)
     difference = new.reshape(param.shape).astype(np.float32) - param.astype(np.float32)
     return jnp.where(jnp.isfinite(param), difference, wide)
 
@@ -91,16 +91,16 @@ def stochastic_rounding(seed: int | Array) -> optax.GradientTransformation:
         params = state.as_stored(params) if isinstance(state, StepAndTypes) else params
         steps, tree = compat.flatten(updates, is_leaf=_leaves.is_sparse)
         targets = steps if params is None else tree.flatten_up_to(params)
-        step_seed = rounding.draw(rounding.draw(bits, 0), state.step)
+        step_seed = rounding_noise.draw(rounding_noise.draw(bits, 0), state.step)
         for number, i in enumerate(_draw_order(updates)):
             step, target = steps[i], targets[i]
             is_narrow = _leaves.type_of(target) in (jnp.bfloat16, jnp.float16)
             # Without the parameters, a float32 update may yet be meant for a 16-bit table.
             if _leaves.is_sparse(step) and (is_narrow or params is None):
-                steps[i] = with_seed(step, rounding.draw(step_seed, number))
+                steps[i] = with_seed(step, rounding_noise.draw(step_seed, number))
             elif is_narrow:
                 _leaves.require_params(params, "stochastic_rounding")
-                steps[i] = _rounded_step(step, target, rounding.draw(step_seed, number))
+                steps[i] = _rounded_step(step, target, rounding_noise.draw(step_seed, number))
         return tree.unflatten(steps), jax.tree.map(lambda count: count + 1, state)
 
     return optax.GradientTransformationExtraArgs(

@@ -2,7 +2,7 @@
 
 import optax
 
-from jax_embag.optim._parts import add_decay, in_float32_or_wider, scale_by_rate
+from jax_embag.optim._building_blocks import add_decay, in_float32_or_wider, scale_by_rate
 
 
 def sgd(

@@ -15,7 +15,7 @@ from jax_embag._formats.stack_names import table_heights
 from jax_embag._primitives.pool import pool
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse.sparse_rows import SparseRows, runs_of, with_runs
-from jax_embag.optim import _leaves, _parts, _paths
+from jax_embag.optim import _building_blocks, _leaves, _paths
 from jax_embag.optim._leaves import Leaf, Params, Updates
 from jax_embag.optim._paths import Path
 
@@ -70,10 +70,10 @@ def _growth_by_table(stack: Leaf, divisors: Array, heights: Shape) -> Array:
 
 
 def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransformation:
-    initial_accumulator_value = _parts.hyperparameter(
+    initial_accumulator_value = _building_blocks.hyperparameter(
         initial_accumulator_value, "initial_accumulator_value"
     )
-    eps = _parts.hyperparameter(eps, "eps")
+    eps = _building_blocks.hyperparameter(eps, "eps")
     if all(isinstance(x, float) and x == 0 for x in (initial_accumulator_value, eps)):
         raise ValueError(
             "initial_accumulator_value and eps are both 0, so the first step would divide by "
@@ -143,7 +143,7 @@ def scale_by_wngrad(
         >>> tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))[0].tolist()
         [1.5, 2.0]
     """
-    return _parts.in_float32_or_wider(_rule(initial_accumulator_value, eps))
+    return _building_blocks.in_float32_or_wider(_rule(initial_accumulator_value, eps))
 
 
 def wngrad(
@@ -177,6 +177,6 @@ def wngrad(
         >>> updates.tolist(), float(state[0].b)
         ([-1.5, -2.0], 14.5)
     """
-    return _parts.in_float32_or_wider(
-        _rule(initial_accumulator_value, eps), _parts.scale_by_rate(learning_rate)
+    return _building_blocks.in_float32_or_wider(
+        _rule(initial_accumulator_value, eps), _building_blocks.scale_by_rate(learning_rate)
     )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_embag._base import rounding
+from jax_embag._base import rounding_noise
 from jax_embag._ffi import selection
 from tests.cuda import offline
 from tests.primitives.operators import PROGRAMS
@@ -37,7 +37,7 @@ def test_a_rounding_that_is_widened_again_is_kept(dtype, short):
 
     def stochastic(step):
         old, rows = jnp.ones(step.shape, dtype), jnp.arange(3, dtype=np.uint32)
-        return rounding.add_stochastically(old, step, rows, jnp.uint32(1))
+        return rounding_noise.add_stochastically(old, step, rows, jnp.uint32(1))
 
     assert not is_kept(lambda x: 3 * x.astype(dtype).astype(np.float32))
     assert is_kept(lambda x: 3 * rounded_to(x, dtype).astype(np.float32))

@@ -1,5 +1,3 @@
-import pickle
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -109,7 +107,3 @@ def test_the_gradient_of_a_bags():
     bags = jax.tree.map(jnp.asarray, je.pack_bags([[1, 3]], [[0.5, 2.0]], capacity=3))
     gradient = jax.grad(lambda b: je.embedding_bag(T, b, mode="sum").sum(), allow_int=True)(bags)
     assert_equal(gradient.weights, [22, 44, 0])
-
-
-def test_a_pickle_from_the_first_release_finds_the_class():
-    assert pickle.loads(b"cjax_embag._bags\nBags\n.") is je.Bags

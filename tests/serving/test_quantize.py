@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_embag as je
-from jax_embag._ops.fit_grid import fit_grid
+from jax_embag._ops.refine_scales import fit_grid
 from tests.serving.support import BITS, exact_table, squared_errors
 from tests.sharding.support import Placement
 from tests.support import T, assert_close, assert_equal, temporary_bytes

@@ -1,0 +1,231 @@
+"""`migrate_tables`: walks a saved tree and a fresh one, and finds each saved value's place."""
+
+from collections.abc import Iterable, Sequence
+from typing import NoReturn, TypeAlias
+
+import numpy as np
+
+from jax_embag._base import compat
+from jax_embag._base.types import PyTree
+from jax_embag._checkpoints import move_rows, nested_dicts
+from jax_embag._checkpoints.find_tables import Tables, TableSpecs, as_collections
+from jax_embag._checkpoints.move_rows import Part
+from jax_embag._checkpoints.nested_dicts import Held, Node, Path, Slot, VocabularySlots, show
+from jax_embag._formats.stack_names import table_heights, without_digest
+from jax_embag._primitives.insert_keys import VocabularyArrays
+from jax_embag._raw.vocabulary import Vocabulary
+
+Children: TypeAlias = dict[str, Node]
+
+
+def migrate_tables(
+    saved: PyTree,
+    fresh: PyTree,
+    *,
+    old: TableSpecs | Sequence[TableSpecs] | None = None,
+    new: TableSpecs | Sequence[TableSpecs] | None = None,
+    drop: Iterable[str] = (),
+) -> PyTree:
+    """Gives `fresh`'s tree with `saved`'s values, for tables that have changed or been stacked.
+
+    Each table's rows and optimizer state move to their new place, and vocabularies grow. New rows,
+    tables and leaves keep `fresh`'s values. It runs on the host.
+
+    Args:
+        saved: parameters, optimizer state, vocabularies, or any tree of them. It may be the nested
+            dicts that Orbax or `flax.serialization` restore without a target.
+        fresh: the same for the new tables, newly initialised. It sets the types and shardings.
+        old: the saved tables, as `{name: TableSpec}` or a list of those. Each layer has its own as
+            `layer.tables`. A stack whose tables have changed needs both `old` and `new`. One that
+            was saved without a digest counts as unchanged if they are left out.
+        new: the same for `fresh`.
+        drop: the tables, or other leaves, that do not fit and may be left behind. They keep
+            `fresh`'s values. A name may start with the keys above it, as in `"head/kernel"`.
+
+    Raises:
+        ValueError: if anything else of `saved` would be lost, or would be rounded.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jax_embag as je
+        >>> old = {"a": je.TableSpec(1, 1), "b": je.TableSpec(1, 1)}
+        >>> new = old | {"a": je.TableSpec(2, 1)}
+        >>> saved = je.TableStack(old).stack({"a": [[1.0]], "b": [[2.0]]})
+        >>> fresh = je.TableStack(new).stack({"a": jnp.zeros((2, 1)), "b": jnp.zeros((1, 1))})
+        >>> (stack,) = je.migrate_tables(saved, fresh, old=old, new=new).values()
+        >>> stack[:3, 0].tolist()
+        [1.0, 0.0, 2.0]
+    """
+    names = list(drop) if isinstance(drop, Iterable) and not isinstance(drop, str) else [None]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"drop must be a list of names, but got {drop!r}.")
+    (source, sources), (target, targets) = nested_dicts.nested(saved), nested_dicts.nested(fresh)
+    before, after = as_collections(old, "old"), as_collections(new, "new")
+    tables = Tables(before, after, sources), Tables(after, before, targets)
+    _Migration(*tables, map(str, names)).fill(source, target, ())
+    for slot in targets:
+        slot.require_values()
+    return compat.flatten(fresh)[1].unflatten(slot.value for slot in targets)
+
+
+class _Migration:
+    def __init__(self, old: Tables, new: Tables, drop: Iterable[str]) -> None:
+        self._old, self._new = old, new
+        self._drop = [tuple(name.split("/")) for name in drop]
+
+    def fill(self, saved: Node, fresh: Node | None, path: Path) -> None:
+        """Stores the saved node's values in the slots of the fresh one, which may be missing."""
+        if fresh is None and self._is_dropped(path):
+            return
+        if isinstance(saved, dict) and isinstance(fresh, dict | None):
+            self._fill_children(dict(saved), dict(fresh or {}), path)
+        elif isinstance(saved, VocabularySlots) and isinstance(fresh, VocabularySlots):
+            self._fill_vocabulary(saved.arrays, fresh.arrays, path)
+        elif _fits(saved, fresh):
+            _copy(saved, fresh)
+        elif (
+            isinstance(saved, Held)
+            and isinstance(fresh, Held)
+            and (height := self._height(saved, fresh))
+        ):
+            name = "".join(path[-1:])  # Only its max_ids has changed.
+            move_rows.move([(Part(name, saved, height), Part(name, fresh, height))])
+        elif not self._is_dropped(path):
+            _refuse(saved, fresh, path)
+
+    def _is_dropped(self, path: Path) -> bool:
+        return any(path[-len(name) :] == name for name in self._drop)
+
+    def _height(self, saved: Held, fresh: Held) -> int | None:
+        """The height of their parameter, if it is known and has not changed."""
+        height = self._new.height_of(fresh.ids.path[:-1])
+        return height if height == self._old.height_of(saved.ids.path[:-1]) else None
+
+    def _fill_children(self, saved: Children, fresh: Children, path: Path) -> None:
+        for key in [*filter(without_digest, saved)]:
+            if (same := self._same_stack(key, fresh)) or self._is_dropped((*path, key)):
+                if same and same != key and not self._old.stacks:
+                    _check_end(saved[key], fresh[same])
+                self.fill(saved.pop(key), fresh.pop(same) if same else None, (*path, key))
+        targets = self._new.take(fresh, path)
+        moves: dict[int, list[move_rows.Move]] = {}
+        for name, old in self._old.take(saved, path, targets).items():
+            if (new := self._destination(old, targets.get(name), fresh, path)) is not None:
+                moves.setdefault(id(new.node), []).append((old, new))
+        for own in moves.values():
+            (old, new), *others = own
+            if not (others or old.member or new.member) and _is_unchanged(old, new):
+                _copy(old.node, new.node)
+            else:
+                move_rows.move(own)
+        for key, node in saved.items():
+            if without_digest(key):
+                _refuse_stack((*path, key), "old", self._old)
+            self.fill(node, fresh.get(key), (*path, key))
+
+    def _same_stack(self, key: str, fresh: Children) -> str | None:
+        """The fresh stack with the same tables. Without a digest, only the caller can know."""
+        if key in fresh:
+            return key
+        old, new = list(self._old.stacks), list(self._new.stacks)
+        alike = [x for x in fresh if without_digest(x) == key and (x in new or not new)]
+        return alike[0] if len(alike) == 1 and old == new else None
+
+    def _destination(self, old: Part, new: Part | None, fresh: Children, path: Path) -> Part | None:
+        """The table's new part, or None if it is dropped. It raises if that was not asked for."""
+        where = f"The table {old.name!r} of {show(old.slot.path)}"
+        fits = new is not None and (new.rows is None or (old.rows or 0) <= new.rows)
+        if self._is_dropped((*path, old.name)):
+            is_table = isinstance(old.node, Slot) and len(old.slot.shape) == 2
+            if new and fits and is_table and new.slot.takes_rows_of(old.slot):
+                raise ValueError(
+                    f"{where} is named in drop, but has its place in fresh. Leave it out, or say "
+                    f"which layer's table is meant, as in 'layer/{old.name}'."
+                )
+            return None
+        if fits:
+            return new
+        if new is not None:
+            raise ValueError(
+                f"{where} has lost rows. To start it afresh, pass drop=[{old.name!r}]."
+            )
+        if unknown := [*filter(without_digest, fresh)]:
+            _refuse_stack((*path, unknown[0]), "new", self._new)
+        raise ValueError(
+            f"{where} is not in fresh, or has another height than new says. To leave it behind, "
+            f"pass drop=[{old.name!r}]."
+        )
+
+    def _fill_vocabulary(self, saved: dict[str, Slot], fresh: dict[str, Slot], path: Path) -> None:
+        if self._is_dropped(path):  # Even one that fits: its table may have been dropped too.
+            return
+        rows, counts = fresh["keys"].shape[0], [x["counts"].shape[0] > 1 for x in (saved, fresh)]
+        if saved["keys"].shape[0] > rows or counts[0] != counts[1]:
+            raise ValueError(
+                f"The vocabulary at {show(path)} has lost rows, or its min_count has changed to or "
+                "from 1. To start it afresh, name it in drop."
+            )
+        state = VocabularyArrays(**{name: slot.value for name, slot in saved.items()})
+        if saved["keys"].shape[0] < rows:
+            state = Vocabulary(state, min_count=1 + counts[0], evict=None).grow(rows).state
+        for name, array in state._asdict().items():
+            self.fill(Slot(saved[name].path, array), fresh[name], saved[name].path)
+
+
+def _check_end(saved: Node, fresh: Node) -> None:
+    """A stack without a digest shows only where its tables end: rows of zeros follow them."""
+    if not (isinstance(saved, Slot) and isinstance(fresh, Slot) and saved.shape == fresh.shape):
+        return
+    end = sum(table_heights(fresh.path[-1]) or ())
+    old, new = (x.rows_in_use_from(end - 1) for x in (saved, fresh))
+    if new == 1 and old not in (None, 1):
+        raise ValueError(
+            f"{saved} seems to hold other tables than fresh: its rows of zeros start elsewhere. "
+            "Pass the saved tables as old and the present ones as new, even if they are the same."
+        )
+
+
+def _is_unchanged(old: Part, new: Part) -> bool:
+    """The form of a `HeldRows` may change with its table's height while its shape stays."""
+    if isinstance(new.node, Held) and new.height not in (None, old.height):
+        return False
+    return _fits(old.node, new.node)
+
+
+def _fits(saved: Node, fresh: Node | None) -> bool:
+    if isinstance(saved, Held) and isinstance(fresh, Held):
+        return all(map(_fits, saved, fresh))
+    if not (isinstance(saved, Slot) and isinstance(fresh, Slot)):
+        return False
+    # Older checkpoints have one accumulator of Wngrad for a stack. Each of its tables gets that.
+    if not saved.shape and move_rows.is_wngrads(fresh) and without_digest(fresh.path[-1]):
+        return True
+    return saved.shape == fresh.shape and fresh.takes_rows_of(saved)
+
+
+def _copy(saved: PyTree, fresh: PyTree) -> None:
+    for old, new in zip(saved, fresh, strict=True) if isinstance(saved, Held) else [(saved, fresh)]:
+        new.store(old.value if old.shape == new.shape else np.full(new.shape, old.on_host()))
+
+
+def _refuse(saved: Node, fresh: Node | None, path: Path) -> NoReturn:
+    old, new = (x.values if isinstance(x, Held) else x for x in (saved, fresh))
+    found = "nothing" if new is None else new if isinstance(new, Slot) else "another kind of node"
+    raise ValueError(
+        f"saved has {old if isinstance(old, Slot) else show(path)}, but fresh has {found} in its "
+        "place. If its table has another height, pass the tables as old and new. Any other change "
+        "needs its name in drop, which leaves it behind."
+    )
+
+
+def _refuse_stack(path: Path, argument: str, tables: Tables) -> NoReturn:
+    hint = ""
+    if tables.stacks:
+        hint = (
+            f" Exactly one of the stacks of {argument}, {list(tables.stacks)}, must be this one. "
+            "If several could be, migrate each layer by itself."
+        )
+    raise ValueError(
+        f"The stack {show(path)} is in only one of the trees. Pass the saved tables as old and "
+        f"the present ones as new; each layer has them as `tables`.{hint}"
+    )

@@ -1,0 +1,139 @@
+"""Moves the tables' parts of some leaves into another leaf, on the host."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn, TypeAlias
+
+import numpy as np
+
+from jax_embag._base.types import HostArray
+from jax_embag._checkpoints.nested_dicts import Held, Slot
+from jax_embag._formats.bag_csr import NO_ROW
+
+
+class Member(NamedTuple):
+    """A table's first row in its stack, its height, and which of how many tables it is."""
+
+    start: int
+    rows: int
+    position: int
+    num_tables: int
+
+
+class Part(NamedTuple):
+    """One table's share of a parameter, or of that parameter's state.
+
+    Attributes:
+        height: the parameter's, or None if it is not known.
+        member: None unless the parameter is a stack.
+    """
+
+    name: str
+    node: Slot | Held
+    height: int | None
+    member: Member | None = None
+
+    @property
+    def slot(self) -> Slot:
+        return self.node.values if isinstance(self.node, Held) else self.node
+
+    @property
+    def start(self) -> int:
+        return self.member.start if self.member else 0
+
+    @property
+    def rows(self) -> int | None:
+        return self.member.rows if self.member else self.height
+
+    def by_row(self) -> slice | None:
+        """Its share of a leaf that has an entry for each row."""
+        if self.rows is None or self.slot.shape[:1] != (self.height,):
+            return None
+        return slice(self.start, self.start + self.rows)
+
+    def by_table(self) -> int | None:
+        """Its share of Wngrad's vector for a stack."""
+        if self.member and is_wngrads(self.slot) and self.slot.shape[0] == self.member.num_tables:
+            return self.member.position
+        return None
+
+
+Move: TypeAlias = tuple[Part, Part]
+
+
+def is_wngrads(slot: Slot) -> bool:
+    return "b" in slot.path[:-1] and len(slot.shape) == 1
+
+
+def move(moves: Sequence[Move]) -> None:
+    """Fills the one node that all these moves lead to."""
+    target = moves[0][1].node
+    for old, new in moves:
+        if isinstance(old.node, Held) != isinstance(target, Held):
+            _refuse(old, new)
+    if isinstance(target, Held):
+        _move_held(moves, target)
+    else:
+        _move_arrays(moves, target)
+
+
+def _refuse(old: Part, new: Part) -> NoReturn:
+    raise ValueError(
+        f"The table {old.name!r} cannot move from {old.slot} to {new.slot}. Its width, bits and "
+        "optimizer must stay the same, old and new must give its height, and a stack's state must "
+        f"be kept by row. To start it afresh, pass drop=[{old.name!r}]."
+    )
+
+
+def _move_arrays(moves: Sequence[Move], target: Slot) -> None:
+    array, shared = np.array(target.on_host()), False
+    for old, new in moves:
+        values, rows, place = old.slot.on_host(), old.by_row(), new.by_row()
+        if rows and place and target.takes_rows_of(old.slot):
+            array[place][: rows.stop - rows.start] = target.converted(values[rows])
+            continue
+        index = old.by_table()
+        values = target.converted(np.asarray(values if index is None else values[index]))
+        if (index := new.by_table()) is not None and not values.shape:
+            array[index] = values
+        # Anything else belongs to a whole parameter, so the tables that meet there must agree.
+        elif rows or place or values.shape != array.shape or (shared and (values != array).any()):
+            _refuse(old, new)
+        else:
+            array, shared = values, True
+    target.store(array)
+
+
+def _move_held(moves: Sequence[Move], target: Held) -> None:
+    """Renumbers the rows that `multi_steps` holds, and lays them out for the new height."""
+    pairs = [_waiting(*x) for x in moves]
+    ids, values = (np.concatenate(x) for x in zip(*pairs, strict=True))
+    new_ids = np.full(target.ids.shape, NO_ROW, target.ids.value.dtype)
+    new_values = np.zeros(target.values.shape, values.dtype)
+    height = moves[0][1].height
+    if ids.size and height is None:
+        raise ValueError(
+            f"{target.values} holds gradients of multi_steps, whose layout depends on the table's "
+            "height. Pass old and new, or migrate the parameters in the same call."
+        )
+    if len(new_ids) == height:
+        new_ids[ids] = ids
+        np.add.at(new_values, ids, values)
+    elif len(ids) <= len(new_ids):  # At the front, they are clear of the next micro-batch's.
+        new_ids[: len(ids)], new_values[: len(ids)] = ids, values
+    else:
+        raise ValueError(
+            f"multi_steps holds {len(ids)} rows for {target.values}, which has no room for them. "
+            "Raise its max_ids."
+        )
+    target.ids.store(new_ids)
+    target.values.store(new_values)
+
+
+def _waiting(old: Part, new: Part) -> tuple[HostArray, HostArray]:
+    """One table's ids, in their new numbers, and their gradients."""
+    assert isinstance(old.node, Held)
+    ids = old.node.ids.on_host().astype(np.int64) - old.start
+    own = (ids >= 0) & (ids < old.member.rows) if old.member else ids >= 0
+    if not new.slot.takes_rows_of(old.slot) or (new.rows and (ids[own] >= new.rows).any()):
+        _refuse(old, new)
+    return ids[own] + new.start, new.slot.converted(old.slot.on_host()[own])

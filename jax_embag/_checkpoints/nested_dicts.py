@@ -1,0 +1,164 @@
+"""Gives live trees and restored dicts one form: nested dicts with strings for keys."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_embag._base.promotion import is_float, is_integer
+from jax_embag._base.types import Array, HostArray, PyTree, Shape
+from jax_embag._formats.quantized import QuantizedTable
+from jax_embag._primitives.insert_keys import VocabularyArrays
+from jax_embag._validation import known_values
+from jax_embag.optim._paths import names_of
+
+Path: TypeAlias = tuple[str, ...]
+
+
+@dataclasses.dataclass
+class Slot:
+    """A leaf, whose value can be replaced.
+
+    Attributes:
+        value: an array, a quantized table's bytes, or any other leaf.
+        quantized: a quantized table's bits and width, or `()` if they were not stored.
+    """
+
+    path: Path
+    value: Any
+    quantized: tuple[int, ...] | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(np.shape(self.value))
+
+    def __str__(self) -> str:
+        if self.quantized is None:
+            return f"{show(self.path)} of shape {self.shape}"
+        form = f"with the bits and width {self.quantized} " if self.quantized else ""
+        return f"{show(self.path)}, quantized {form}in bytes of shape {self.shape}"
+
+    def require_values(self) -> None:
+        if isinstance(self.value, jax.ShapeDtypeStruct):
+            raise TypeError(f"{self} is abstract, but its values are needed. Pass real arrays.")
+
+    def on_host(self) -> HostArray:
+        self.require_values()
+        if not isinstance(self.value, Array):
+            return np.asarray(self.value)
+        if (array := known_values.on_host(self.value)) is None:
+            raise TypeError(
+                f"{self} is traced or lies partly in another process, but its rows move on the "
+                "host. Call migrate_tables outside jit, on arrays that this process holds whole."
+            )
+        return array
+
+    def rows_in_use_from(self, start: int) -> int | None:
+        """How many rows from `start` on come before the closing zeros, if this process can tell."""
+        is_table = len(self.shape) == 2 and isinstance(self.value, Array | np.ndarray)
+        if not is_table or (array := known_values.on_host(self.value)) is None:
+            return None
+        return int(np.flatnonzero(array[start:].any(axis=1)).max(initial=-1)) + 1
+
+    def takes_rows_of(self, other: "Slot") -> bool:
+        """Whether a row means the same in both."""
+        forms = self.quantized, other.quantized
+        alike = forms[0] == forms[1] or (None not in forms and () in forms)
+        return alike and self.shape[1:] == other.shape[1:]
+
+    def converted(self, array: HostArray) -> HostArray:
+        """The array in this leaf's type, which must hold each of its values."""
+        dtype = self.value.dtype
+        if array.dtype == dtype:
+            return array
+        with np.errstate(all="ignore"):
+            new = array.astype(dtype)
+            back = new.astype(array.dtype)
+            is_exact = ((back == array) & ((new < 0) == (array < 0))) | (array != array)
+        if not is_exact.all() or (is_float(array.dtype) and not is_float(dtype)):
+            raise ValueError(
+                f"{self} is {dtype} in fresh, which cannot hold its saved {array.dtype} values. "
+                "Make fresh in the saved type, or convert saved with astype first."
+            )
+        return new
+
+    def store(self, new: Any) -> None:
+        """Replaces the value with a copy of `new`, in the old one's type and on its devices."""
+        if not hasattr(self.value, "dtype"):
+            self.value = new
+            return
+        if getattr(new, "dtype", None) != self.value.dtype:
+            new = self.converted(Slot(self.path, new).on_host())
+        if isinstance(self.value, np.ndarray | np.generic):
+            self.value = np.array(new)
+        elif getattr(self.value, "committed", True) and getattr(self.value, "sharding", None):
+            self.value = jax.device_put(new, self.value.sharding, may_alias=False)
+        else:  # An array that no device is committed to may meet those of any mesh.
+            is_key = jnp.issubdtype(new.dtype, jax.dtypes.prng_key)
+            self.value = jnp.array(new if is_key else jax.device_get(new))
+
+
+class Held(NamedTuple):
+    """A `HeldRows`."""
+
+    ids: Slot
+    values: Slot
+
+
+class VocabularySlots(NamedTuple):
+    """A `Vocabulary`, by the names of `VocabularyArrays`."""
+
+    arrays: dict[str, Slot]
+
+
+Node: TypeAlias = Slot | Held | VocabularySlots | dict[str, "Node"]
+
+
+def show(path: Path) -> str:
+    return repr("/".join(path)) if path else "the root"
+
+
+def nested(tree: PyTree) -> tuple[Node, list[Slot]]:
+    """The tree in the common form, and its slots in the order of its leaves."""
+    top: dict[str, Any] = {}
+    slots = []
+    for path, leaf in jax.tree.leaves_with_path(tree, lambda x: isinstance(x, QuantizedTable)):
+        slots.append(slot := Slot((), leaf))
+        if isinstance(leaf, QuantizedTable):
+            slot.value, slot.quantized = leaf.packed, (leaf.bits, leaf.features)
+        *parents, last = "", *map(str, names_of(path))
+        functools.reduce(lambda node, key: node.setdefault(key, {}), parents, top)[last] = slot
+    return _recognised(top.get("", {}), ()), slots
+
+
+def _recognised(node: Any, path: Path) -> Node:
+    """Restored dicts have lost their classes, so each is known by its keys."""
+    if isinstance(node, Slot):
+        node.path = path
+        return node
+    if node.keys() == {"value"}:  # a box of Flax
+        return _recognised(node["value"], path)
+    inside: dict[str, Any] = {key: _recognised(x, (*path, key)) for key, x in node.items()}
+    if inside.keys() - {"min_count", "evict"} == {"state"}:
+        state = inside["state"]
+        if isinstance(state, dict) and state.keys() == {*VocabularyArrays._fields}:
+            return VocabularySlots(state)
+    if not all(isinstance(x, Slot) for x in inside.values()):
+        return inside
+    if inside.keys() in ({"packed"}, {"packed", "bits", "features"}):
+        table: Slot = inside["packed"]
+        table.path = path
+        table.quantized = tuple(int(inside[x].value) for x in ("bits", "features") if x in inside)
+        return table
+    if inside.keys() == {*Held._fields}:
+        ids = inside["ids"]
+        if (
+            len(ids.shape) == 1
+            and ids.shape == inside["values"].shape[:1]
+            and is_integer(ids.value.dtype)
+        ):
+            return Held(**inside)
+    return inside

@@ -1,0 +1,311 @@
+"""The four layers without their framework: what tables they have, and what a call does.
+
+A framework's layer holds the options as attributes and supplies `_table` and `_held_names`.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, Self, overload
+
+from jax_embag._base.types import AnyArray, Array, ArrayInput, DType, DTypeLike
+from jax_embag._formats.bags import Bags
+from jax_embag._formats.stack_names import without_digest
+from jax_embag._formats.table_input import TableInput, as_any_table, as_looked_up
+from jax_embag._layers import initializers, specs
+from jax_embag._layers.initializers import Initializer, TableName
+from jax_embag._layers.specs import (
+    COMMON_OPTIONS,
+    ROW_OPTIONS,
+    SINGLE,
+    Shape,
+    TableSpec,
+    parameter_name,
+)
+from jax_embag._layers.stack_layout import OTHER_TABLES, Stacks
+from jax_embag._layers.table_stack import TableStack
+from jax_embag._ops.embedding import embedding
+from jax_embag._ops.embedding_bag import embedding_bag
+from jax_embag._ops.embedding_dot import dot_with_every_row
+from jax_embag._ops.feature_groups import Place
+from jax_embag._ops.feature_lookup import Features, Pooled, Reader, feature_names, pool_features
+from jax_embag._ops.multi_embedding import look_up_in_stacks, multi_embedding
+from jax_embag._validation.arrays import as_tables
+from jax_embag._validation.error_context import naming_feature
+from jax_embag._validation.options import check_options
+from jax_embag._validation.scalars import flag, float_type
+
+Keywords = dict[str, Any]
+# Each table's shape, and the options that only it is looked up with.
+Layout = dict[TableName, tuple[Shape, Keywords]]
+
+
+class Layer:
+    _OPTIONS: ClassVar[tuple[str, ...]]
+    dtype: DTypeLike | None
+    out_dtype: DTypeLike | None
+    param_dtype: DTypeLike
+
+    def _table(self, name: str) -> Array:
+        """The parameter of this name."""
+        raise NotImplementedError
+
+    def _held_names(self) -> Iterable[str]:
+        """The names of all that the layer holds, which a checkpoint may have added to."""
+        raise NotImplementedError
+
+    def _layout(self) -> Layout:
+        raise NotImplementedError
+
+    def _separate_name(self, table: TableName) -> str:
+        """The parameter that holds this table if it is not stacked."""
+        return parameter_name(table)
+
+    def _check_held(self) -> None:
+        """Refuses tables that the layer would never read, since their checkpoint would be lost."""
+        stacks, apart = self._stacks(), {*map(self._separate_name, self._layout())}
+        own = stacks.shapes.keys() if stacks else apart
+        if strays := [
+            x for x in self._held_names() if x not in own and (x in apart or without_digest(x))
+        ]:
+            raise ValueError(
+                f"The layer holds {strays}, but its tables are in {sorted(own)}. {OTHER_TABLES}"
+            )
+
+    def _stacks(self) -> Stacks | None:
+        """None if each table is a parameter of its own."""
+        return None
+
+    @classmethod
+    def _from_tables(
+        cls, arrays: Mapping[TableName, AnyArray], *sizes: object, **options: object
+    ) -> Self:
+        construct: Any = cls
+        layer: Self = construct(*sizes, **initializers.pretrained_arguments(arrays, options))
+        return layer
+
+    def _options(self) -> Keywords:
+        if self.dtype is not None and self.out_dtype is not None:
+            raise ValueError("dtype and out_dtype both set the result's type. Give only one.")
+        dtype = self.out_dtype if self.dtype is None else float_type(self.dtype, "dtype")
+        return {name: getattr(self, name) for name in self._OPTIONS} | {"out_dtype": dtype}
+
+    def _parameters(
+        self, embedding_init: Initializer
+    ) -> dict[str, tuple[Initializer, Shape, DType]]:
+        """Checks the options, and gives each parameter's initializer, shape and type."""
+        dtype = float_type(self.param_dtype, "param_dtype")
+        tables = {
+            name: initializers.Table(
+                name, shape, check_options(shape[0], **self._options(), **own).padding
+            )
+            for name, (shape, own) in self._layout().items()
+        }
+        if stacks := self._stacks():
+            members, shapes = stacks.members, stacks.shapes
+        else:
+            members = {self._separate_name(name): [name] for name in tables}
+            shapes = {self._separate_name(name): table.shape for name, table in tables.items()}
+        return {
+            name: (
+                initializers.initializer_of(embedding_init, [tables[x] for x in own]),
+                shapes[name],
+                dtype,
+            )
+            for name, own in members.items()
+        }
+
+
+class _SingleTable(Layer):
+    num_embeddings: int
+    features: int
+
+    @classmethod
+    def from_pretrained(cls, embeddings: TableInput, **options: object) -> Self:
+        """A layer that starts from a copy of an array or a PyTorch tensor, padding row included.
+
+        It may be a `QuantizedTable`. `options` are the constructor's.
+        `param_dtype` is the array's type by default.
+        """
+        table = as_any_table(embeddings, "embeddings")
+        return cls._from_tables({None: table}, *table.shape, **options)
+
+    @property
+    def tables(self) -> Mapping[str, TableSpec]:
+        """`{"embedding": TableSpec}`, as `migrate_tables` takes it."""
+        return {SINGLE: TableSpec(self.num_embeddings, self.features, getattr(self, "mode", "sum"))}
+
+    def _layout(self) -> Layout:
+        return {None: (specs.table_shape(self.num_embeddings, self.features), {})}
+
+
+class EmbeddingBagLayer(_SingleTable):
+    _OPTIONS = ("mode", *ROW_OPTIONS, *COMMON_OPTIONS)
+    include_last_offset: bool
+
+    def __call__(
+        self,
+        indices: ArrayInput | Bags,
+        offsets: ArrayInput | None = None,
+        per_sample_weights: ArrayInput | None = None,
+    ) -> Array:
+        """Pools the bags, which may come in any form that `jax_embag.embedding_bag` takes."""
+        return embedding_bag(
+            self._table(SINGLE),
+            indices,
+            offsets,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            **self._options(),
+        )
+
+    def _layout(self) -> Layout:
+        flag(self.include_last_offset, "include_last_offset")
+        return super()._layout()
+
+
+class EmbeddingLayer(_SingleTable):
+    _OPTIONS = (*ROW_OPTIONS, *COMMON_OPTIONS)
+
+    def __call__(self, indices: ArrayInput) -> Array:
+        """The row of each id: `[*indices.shape, features]`."""
+        return embedding(self._table(SINGLE), indices, **self._options())
+
+    def attend(self, query: ArrayInput) -> Array:
+        """The dot of `query [..., features]` with every row: `[..., num_embeddings]`.
+
+        It reads the whole table, so the table's gradient is dense. To score only some rows, use
+        `jax_embag.embedding_dot`.
+        """
+        return dot_with_every_row(self._table(SINGLE), query, **self._options())
+
+
+class _ManyTables(Layer):
+    stacked: bool
+
+    def _stacks(self) -> Stacks | None:
+        if not flag(self.stacked, "stacked"):
+            return None
+        return Stacks({name: shape for name, (shape, _) in self._layout().items()})
+
+    def _stored(self, stacks: Stacks) -> dict[str, Array]:
+        self._check_held()
+        return {name: self._table(name) for name in stacks.shapes}
+
+    def _tables(self) -> dict[TableName, Array]:
+        if stacks := self._stacks():
+            return stacks.unstack(self._stored(stacks))
+        self._check_held()
+        return {name: self._table(self._separate_name(name)) for name in self._layout()}
+
+
+class MultiEmbeddingLayer(_ManyTables):
+    _OPTIONS = COMMON_OPTIONS
+    embedding_sizes: Sequence[int]
+    embedding_dims: Sequence[int] | int
+
+    def __call__(self, indices: ArrayInput) -> Array:
+        """The rows that `indices [..., F]` name, side by side: `[..., sum(embedding_dims)]`."""
+        if not (stacks := self._stacks()):
+            return multi_embedding([*self._tables().values()], indices, **self._options())
+        params, options = stacks.checked(self._stored(stacks)), check_options(0, **self._options())
+        places = [stacks.places[name] for name in self._layout()]
+        return look_up_in_stacks(params, places, indices, options)
+
+    @property
+    def tables(self) -> Mapping[str, TableSpec]:
+        """`{"0000": TableSpec, "0001": ...}` for the fields, as `migrate_tables` takes it."""
+        return {name: TableSpec(*shape) for name, (shape, _) in self._layout().items()}
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Sequence[TableInput], **options: object) -> Self:
+        """A layer that starts from copies of a list of arrays or PyTorch tensors."""
+        arrays = as_tables(embeddings, "embeddings", as_any_table)
+        sizes = zip(*(x.shape for x in arrays), strict=True)
+        named = dict(zip(specs.field_names(len(arrays)), arrays, strict=True))
+        return cls._from_tables(named, *sizes, **options)
+
+    @classmethod
+    def from_packed(
+        cls,
+        packed: ArrayInput,
+        embedding_sizes: Sequence[int],
+        embedding_dims: Sequence[int] | int,
+        **options: object,
+    ) -> Self:
+        """A layer that starts from one `[max(sizes), sum(dims)]` matrix.
+
+        Each field owns a block of columns, in order, and as many of the first rows as it has.
+        """
+        return cls.from_pretrained(
+            initializers.unpack(packed, embedding_sizes, embedding_dims), **options
+        )
+
+    def to_packed(self) -> Array:
+        """The matrix that `from_packed` reads, with zeros below the shorter tables."""
+        return initializers.pack([*self._tables().values()])
+
+    def _layout(self) -> Layout:
+        shapes = specs.field_shapes(self.embedding_sizes, self.embedding_dims)
+        names = specs.field_names(len(shapes))
+        return {name: (shape, {}) for name, shape in zip(names, shapes, strict=True)}
+
+    def _separate_name(self, table: TableName) -> str:
+        return parameter_name(int(table))
+
+
+class CollectionLayer(_ManyTables):
+    _OPTIONS = (*ROW_OPTIONS, *COMMON_OPTIONS)
+    tables: Mapping[str, TableSpec]
+
+    @overload
+    def __call__(
+        self, features: Features, *, concatenate: Literal[False] = False
+    ) -> dict[str, Array]: ...
+
+    @overload
+    def __call__(self, features: Features, *, concatenate: Literal[True]) -> Array: ...
+
+    def __call__(self, features: Features, *, concatenate: bool = False) -> Pooled:
+        """Pools each given feature: `{feature: Bags or ids [B, L]}`, or a `KeyedBags`.
+
+        It gives `{feature: [B, D]}`, or with `concatenate` one `[B, sum of the widths]` array with
+        the features in sorted order.
+        """
+        options = self._options()
+        if stacks := self._stacks():
+            stack = TableStack(self.tables)
+            return stack.lookup(self._stored(stacks), features, concatenate=concatenate, **options)
+        self._check_held()
+        owners, readers = specs.tables_of_features(self.tables), {}
+        params: dict[str, AnyArray] = {}
+        for feature in feature_names(features, owners):
+            name, mode = parameter_name(owners[feature]), self.tables[owners[feature]].mode
+            with naming_feature(feature):
+                height = params.setdefault(name, as_looked_up(self._table(name))).shape[0]
+                own = check_options(height, mode=mode, **options)
+            readers[feature] = Reader(Place(name, 0, height), own)
+        return pool_features(params, readers, features, concatenate=concatenate, stacked=False)
+
+    def to_tables(self) -> dict[str, Array]:
+        """`{table name: [V, D]}`, however they are stored. Stacked tables are copied."""
+        return self._tables()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Mapping[str, TableInput],
+        tables: Mapping[str, TableSpec] | None = None,
+        **options: object,
+    ) -> Self:
+        """A layer that starts from copies of `{name: array or PyTorch tensor}`.
+
+        Without `tables`, each table sums one feature of its own name.
+        """
+        arrays, own_specs = initializers.specs_of_pretrained(embeddings, tables)
+        return cls._from_tables(arrays, own_specs, **options)
+
+    def _layout(self) -> Layout:
+        specs.tables_of_features(self.tables)
+        return {
+            name: ((spec.num_embeddings, spec.features), {"mode": spec.mode})
+            for name, spec in self.tables.items()
+        }

@@ -1,0 +1,253 @@
+"""Pools many features with few kernels, by joining those that read one stack in the same way."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_embag._base.limits import check_limits
+from jax_embag._base.promotion import accumulation_dtype, common_type
+from jax_embag._base.types import Array, DType, Shape
+from jax_embag._formats.bag_csr import NO_ROW, BagCSR, kernel_ids
+from jax_embag._ops.bag_setup import inverse_counts
+from jax_embag._ops.embedding_bag import BagArrays, pool_by_mode
+from jax_embag._primitives.join_columns import Blocks, join_columns
+from jax_embag._primitives.join_features import (
+    NONE,
+    Feature,
+    as_operand,
+    join_features,
+    rows_in_stack,
+)
+from jax_embag._sharding import mesh as meshes
+from jax_embag._validation.options import Options
+
+
+class Place(NamedTuple):
+    """Where a table's rows lie."""
+
+    parameter: str
+    first_row: int
+    height: int
+
+
+class FeatureLookup(NamedTuple):
+    """What is static in one feature's lookup."""
+
+    place: Place
+    options: Options
+    dtype: DType  # of the result
+
+    def as_feature(self) -> Feature:
+        padding = NONE if self.options.padding is None else self.options.padding
+        return Feature(first_row=self.place.first_row, height=self.place.height, padding=padding)
+
+
+class Source(NamedTuple):
+    """One feature's bags: all of `arrays`, or for `KeyedBags` those from bag `first` on."""
+
+    arrays: BagArrays
+    samples: Shape
+    first: int | None = None
+
+
+class Group(NamedTuple):
+    """The positions of features that were pooled together, and their rows as `[..., F, D]`."""
+
+    members: Sequence[int]
+    pooled: Array
+
+
+def pool_groups(
+    params: Mapping[str, Array], lookups: Sequence[FeatureLookup], sources: Sequence[Source]
+) -> list[Group]:
+    """Offsets must be int32. Ids may be sharded only by bags, or by parts."""
+    groups: dict[Hashable, list[int]] = collections.defaultdict(list)
+    turns: dict[Hashable, tuple[int, int]] = {}  # the last group's number, and its tables' rows
+    for i, (lookup, (arrays, samples, _)) in enumerate(zip(lookups, sources, strict=True)):
+        parameter, _, height = lookup.place
+        options = dataclasses.replace(lookup.options, padding=None)
+        parts = _num_parts(arrays), meshes.spec_of(arrays.ids)[0]
+        weights = None if arrays.weights is None else accumulation_dtype(arrays.weights.dtype)
+        kind = parameter, options, lookup.dtype, samples, parts, weights
+        # To count within a feature, `_pool_group` gives each its own range of ids. All must fit.
+        turn, rows = turns.get(kind, (0, 0))
+        stack = params[parameter]
+        if options.scale_grad_by_freq and rows + height > max(2**31 - 1, stack.shape[0]):
+            turn, rows = turn + 1, 0
+        turns[kind] = turn, rows + height
+        groups[kind, turn].append(i)
+    return [
+        Group(own, _pool_group(params, [lookups[i] for i in own], [sources[i] for i in own]))
+        for own in groups.values()
+    ]
+
+
+def _pool_group(
+    params: Mapping[str, Array], lookups: list[FeatureLookup], sources: list[Source]
+) -> Array:
+    place, options, dtype = lookups[0]
+    stack, samples = params[place.parameter], sources[0].samples
+    keyed = sources[0].first is not None
+    arrays = _alike([source.arrays for source in sources[: 1 if keyed else None]], stack, dtype)
+    features = [lookup.as_feature() for lookup in lookups]
+    bags, weights = _join(arrays, sources, features, options, stack.shape[0])
+    if options.scale_grad_by_freq and len({x.place for x in lookups}) < len(lookups):
+        # It counts within a feature, so count as if no two features shared a table.
+        *starts, end = itertools.accumulate((x.height for x in features), initial=0)
+        unshared = [x._replace(first_row=row) for x, row in zip(features, starts, strict=True)]
+        counted, _ = _join(arrays, sources, unshared, options, end)
+        wide = bags.accumulation_dtype(dtype, stack, weights)
+        bags = bags.replace(gradient_scales=inverse_counts(counted, wide))
+        options = dataclasses.replace(options, scale_grad_by_freq=False)
+    pooled = pool_by_mode(bags, stack, weights, dtype, options)
+    return meshes.reshape_leading(pooled, (*samples, len(lookups)), 1)
+
+
+def _join(
+    arrays: list[BagArrays],
+    sources: list[Source],
+    features: list[Feature],
+    options: Options,
+    num_rows: int,
+) -> tuple[BagCSR, Array | None]:
+    """The features' bags as one batch, and its weights."""
+    if all(x.offsets is None and x.ids.shape == arrays[0].ids.shape for x in arrays):
+        joined = _join_fixed(arrays, features, options)
+    else:
+        firsts, parts = [source.first for source in sources], _num_parts(arrays[0])
+        in_a_part = math.prod(sources[0].samples) // (parts or 1)
+        join = functools.partial(_join_ragged, features, options, in_a_part, firsts)
+        if parts is None:
+            joined = join(arrays)
+        else:
+            joined = meshes.map_parts(join, [_in_parts(x, parts) for x in arrays])
+            check_limits(num_ids=joined.ids.size, num_bags=joined.samples[0], context=" in a stack")
+    bags = BagCSR(
+        ids=joined.ids,
+        offsets=joined.offsets,
+        offsets_checked=True,
+        num_rows=num_rows,
+        padding=NO_ROW,
+        nan_on_bad_id=True,  # Ids that are to be skipped have become padding.
+    )
+    return bags, joined.weights
+
+
+def _num_parts(arrays: BagArrays) -> int | None:
+    """Ids without offsets have a part for each of their shards."""
+    if arrays.offsets is not None:
+        return len(arrays.ids) if arrays.ids.ndim > 1 else None
+    mesh, axes = meshes.explicit_mesh([arrays.ids]), meshes.spec_of(arrays.ids)[0]
+    return meshes.num_shards(mesh, axes) if mesh and axes else None
+
+
+def _in_parts(arrays: BagArrays, parts: int) -> BagArrays:
+    if arrays.offsets is not None:
+        return arrays
+    leading = parts, math.prod(arrays.samples) // parts
+    split: BagArrays = jax.tree.map(lambda x: meshes.reshape_leading(x, leading, 1), arrays)
+    return split
+
+
+def _alike(arrays: list[BagArrays], stack: Array, dtype: DType) -> list[BagArrays]:
+    """Gives the ids one type, and the weights one type, and puts them all on one mesh."""
+    ids = [kernel_ids(x.ids, stack.shape[0]) for x in arrays]
+    id_type = max((x.dtype for x in ids), key=lambda own: own.itemsize)
+    mesh = meshes.explicit_mesh([stack, *jax.tree.leaves(arrays)])
+
+    def convert(ids: Array, offsets: Array | None, weights: Array | None) -> BagArrays:
+        spec = meshes.spec_of(ids)
+        if weights is not None:
+            wide = accumulation_dtype(dtype, stack.dtype, weights.dtype)
+            weights = meshes.reshard(weights, mesh, spec).astype(wide)
+        offsets = None if offsets is None else meshes.reshard(offsets, mesh, spec)
+        return BagArrays(meshes.reshard(ids, mesh, spec).astype(id_type), offsets, weights)
+
+    return [convert(own, *x[1:]) for own, x in zip(ids, arrays, strict=True)]
+
+
+def _join_fixed(arrays: list[BagArrays], features: list[Feature], options: Options) -> BagArrays:
+    """Bags that all have one size need no kernel, and keep their sharding."""
+    num_bags = math.prod(arrays[0].ids.shape[:-1]) * len(arrays)
+    check_limits(num_ids=arrays[0].ids.size * len(arrays), num_bags=num_bags, context=" in a stack")
+    ids, _, weights = jax.tree.map(lambda *xs: jnp.stack(xs, axis=-2), *arrays)
+    own = Feature(*as_operand(features).T.reshape(-1, *[1] * (ids.ndim - 2), len(arrays), 1))
+    joined = BagArrays(rows_in_stack(ids, own, options.nan_on_bad_id), None, weights)
+    flat: BagArrays = jax.tree.map(lambda x: meshes.reshape_leading(x, (num_bags,), 1), joined)
+    return flat
+
+
+def _join_ragged(
+    features: list[Feature],
+    options: Options,
+    samples: int,
+    firsts: list[int | None],
+    arrays: list[BagArrays],
+) -> BagArrays:
+    if keyed := firsts[0] is not None:
+        size = arrays[0].ids.size
+        pairs = zip(features, firsts, strict=True)
+        features = [x._replace(num_ids=size, first_offset=first) for x, first in pairs]
+        capacity = jax.core.max_dim(size, samples * len(features))
+    else:
+        features = _laid_end_to_end(arrays, features)
+        capacity = sum(jax.core.max_dim(x.ids.size, samples) for x in arrays)
+    check_limits(num_ids=capacity, num_bags=(samples + 1) * len(features), context=" in a stack")
+
+    columns = ([x.ravel() for x in column if x is not None] for column in zip(*arrays, strict=True))
+    ids, offsets, weights = (jnp.concatenate(column) if column else None for column in columns)
+    params = {"shared_offsets": keyed, "nan_on_bad_id": options.nan_on_bad_id}
+    joined = join_features(
+        ids, offsets, as_operand(features), weights, samples=samples, capacity=capacity, **params
+    )
+    return BagArrays(*[*joined, None][:3])
+
+
+def _laid_end_to_end(arrays: list[BagArrays], features: list[Feature]) -> list[Feature]:
+    placed, first_id, first_offset = [], 0, 0
+    for (ids, offsets, _), feature in zip(arrays, features, strict=True):
+        own = {"first_id": first_id, "num_ids": ids.size, "first_offset": first_offset}
+        placed.append(feature._replace(bag_size=ids.shape[-1] if offsets is None else NONE, **own))
+        first_id += ids.size
+        first_offset += 0 if offsets is None else offsets.size
+    return placed
+
+
+def apart(groups: Sequence[Group]) -> list[Array]:
+    """Each feature's rows, in the order of the lookups."""
+    rows: dict[int, Array] = {}
+    for members, pooled in groups:
+        rows.update(zip(members, jnp.unstack(pooled, axis=-2), strict=True))
+    return [rows[i] for i in range(len(rows))]
+
+
+def side_by_side(groups: Sequence[Group]) -> Array:
+    """All the features' rows along the last axis, in the order of the lookups."""
+    parts: list[Array] = []
+    places: dict[int, tuple[int, int]] = {}
+    for members, pooled in groups:
+        *samples, count, width = pooled.shape
+        mesh, spec = meshes.explicit_mesh([pooled]), meshes.spec_of(pooled)[:-2]
+        places.update(dict.fromkeys(members, (len(parts), width)))
+        parts.append(meshes.reshard(pooled, mesh, spec).reshape(*samples, count * width))
+    # Features that are neighbours in both their group and the result are one block.
+    runs = itertools.groupby((places[i] for i in sorted(places)), lambda place: place[0])
+    return concatenate(parts, tuple((part, sum(w for _, w in run)) for part, run in runs))
+
+
+def concatenate(parts: Sequence[Array], blocks: Blocks) -> Array:
+    """`join_columns`, for any leading axes and float types. The batch stays sharded if one's is."""
+    dtype, mesh = common_type({x.dtype for x in parts}), meshes.explicit_mesh(parts)
+    spec, samples = max(meshes.spec_of(x)[:-1] for x in parts), parts[0].shape[:-1]
+    parts = [meshes.reshard(x, mesh, spec).astype(dtype) for x in parts]
+    if mesh or len(parts) == 1 or not all(isinstance(width, int) for _, width in blocks):
+        return join_columns.reference(*parts, blocks=blocks)
+    rows = join_columns(*(x.reshape(math.prod(samples), x.shape[-1]) for x in parts), blocks=blocks)
+    return rows.reshape(*samples, rows.shape[1])

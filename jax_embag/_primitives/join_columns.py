@@ -1,0 +1,95 @@
+"""Joins blocks of columns from several matrices into one, and splits them again.
+
+XLA's CPU compiler makes a separate loop for each slice, which with a hundred tables takes seconds
+to compile and as long as the lookups to run. Its GPU compiler fuses them well.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import ad
+
+from jax_embag._base.types import Array, Arrays, PyTree
+from jax_embag._ffi.platforms import Call
+from jax_embag._primitives.bag_batching import merge_leading
+from jax_embag._primitives.example_inputs import Sample
+from jax_embag._primitives.kernel import Examples, Kernel, Operands, Output, Result, batch_to_front
+
+# For each block of the joined matrix: the part whose next columns it holds, and how many.
+Blocks = tuple[tuple[int, int], ...]
+
+
+def _example_blocks(sample: Sample) -> Blocks:
+    return (1, 3), (0, 8), (1, 0), (1, sample.width - 3)
+
+
+def _widths_by_part(blocks: Blocks) -> list[list[int]]:
+    widths: list[list[int]] = [[] for _ in range(1 + max(part for part, _ in blocks))]
+    for part, width in blocks:
+        widths[part].append(width)
+    return widths
+
+
+class _Columns(Kernel[Output]):
+    """The rules that the two kernels share. Each is the other's transpose."""
+
+    cpu_only, native_on_automatic_mesh = True, False
+
+    def jvp(self, operands: Operands, tangents: Operands, *, blocks: Blocks) -> PyTree:
+        pairs = zip(operands, tangents, strict=True)
+        dots = [jnp.zeros_like(x) if dot is None else dot for x, dot in pairs]
+        return self(*operands, blocks=blocks), self(*dots, blocks=blocks)
+
+    def batch(self, operands: Operands, axes: Operands, *, blocks: Blocks) -> PyTree:
+        batched = batch_to_front(operands, axes)
+        output = self(*map(merge_leading, batched), blocks=blocks)
+        return jax.tree.map(lambda x: x.reshape(*batched[0].shape[:2], x.shape[1]), output), 0
+
+    def native(self, call: Call, *operands: Array, blocks: Blocks) -> Arrays:
+        return call(*operands, blocks=np.array(blocks, np.int64).ravel())
+
+
+class _JoinColumns(_Columns[Array]):
+    def result_types(self, *parts: Array, blocks: Blocks) -> list[Result]:
+        return [Result((parts[0].shape[0], sum(width for _, width in blocks)), parts[0].dtype)]
+
+    def reference(self, *parts: Array, blocks: Blocks) -> Array:
+        pairs = zip(parts, _widths_by_part(blocks), strict=True)
+        pieces = [iter(jax.lax.split(x, widths, axis=x.ndim - 1)) for x, widths in pairs]
+        return jax.lax.concatenate([next(pieces[part]) for part, _ in blocks], parts[0].ndim - 1)
+
+    def transpose(self, cotangent: Array, *parts: PyTree, blocks: Blocks) -> Arrays:
+        pairs = zip(parts, split_columns(cotangent, blocks=blocks), strict=True)
+        return [own for part, own in pairs if ad.is_undefined_primal(part)]
+
+    def examples(self, sample: Sample) -> Examples:
+        yield (sample.table[:, :8], sample.table), {"blocks": _example_blocks(sample)}
+
+
+class _SplitColumns(_Columns[Arrays]):
+    multiple_results = True
+
+    def result_types(self, joined: Array, *, blocks: Blocks) -> list[Result]:
+        return [
+            Result((joined.shape[0], sum(own)), joined.dtype) for own in _widths_by_part(blocks)
+        ]
+
+    def reference(self, joined: Array, *, blocks: Blocks) -> Arrays:
+        pieces: list[list[Array]] = [[] for _ in _widths_by_part(blocks)]
+        split = jax.lax.split(joined, [width for _, width in blocks], axis=1)
+        for (part, _), piece in zip(blocks, split, strict=True):
+            pieces[part].append(piece)
+        return [jax.lax.concatenate(own, 1) for own in pieces]
+
+    def transpose(self, cotangents: Arrays, _: PyTree, *, blocks: Blocks) -> Arrays:
+        return [join_columns(*cotangents, blocks=blocks)]
+
+    def examples(self, sample: Sample) -> Examples:
+        yield (
+            (sample.floats(sample.dtype, 50, 8 + sample.width),),
+            {"blocks": _example_blocks(sample)},
+        )
+
+
+join_columns = _JoinColumns("join_columns")
+split_columns = _SplitColumns("split_columns")

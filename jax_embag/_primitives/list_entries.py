@@ -1,0 +1,108 @@
+"""Lists a lookup's ids as the entries of its table's gradient, and finds the bag of each id."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_embag._base.types import Array, Arrays, DType
+from jax_embag._ffi.platforms import Call, height_operand
+from jax_embag._formats import segments
+from jax_embag._formats.bag_csr import BagCSR
+from jax_embag._primitives.bag_kernel import call_on_bags
+from jax_embag._primitives.example_inputs import Sample
+from jax_embag._primitives.kernel import Examples, Kernel, Operand, Result
+
+_INT32, _UINT32 = np.dtype(np.int32), np.dtype(np.uint32)
+
+
+def coo_keys(ids: Array, valid: Array) -> Array:
+    """A `CooGrad`'s keys."""
+    return jnp.where(valid, ids.astype(np.uint32) + 1, 0).ravel()
+
+
+class _ListEntries(Kernel[Arrays]):
+    """A `CooGrad`'s keys and bag ids, and then its positions for `max`, or else any weights.
+
+    The bags' scales must have been folded into the weights, whose type the divisors must have.
+    """
+
+    multiple_results, num_constant_operands = True, 1
+
+    def result_types(self, bags: BagCSR, weights: Operand, *, for_max: bool) -> list[Result]:
+        extra = [_INT32] if for_max else _weight_types(bags, weights)
+        return [Result((bags.ids.size,), dtype) for dtype in (_UINT32, _INT32, *extra)]
+
+    def reference(self, bags: BagCSR, weights: Operand, *, for_max: bool) -> Arrays:
+        keys, bag_ids = coo_keys(bags.ids, bags.valid_mask()), segments.bag_ids(bags).ravel()
+        in_bag = (bag_ids < bags.num_bags) & bags.offsets_are_valid()
+        bag_ids = jnp.where(in_bag, bag_ids, -1)
+        if for_max:
+            return [keys, bag_ids, jnp.where(in_bag, segments.position_in_bag(bags).ravel(), 0)]
+        if not _weight_types(bags, weights):
+            return [keys, bag_ids]
+        divisors = 1.0 if bags.divisors is None else segments.take(bags.divisors, bag_ids)
+        adds = in_bag & (divisors != 0)
+        factors = (1 if weights is None else weights.ravel()) / jnp.where(adds, divisors, 1)
+        return [keys, jnp.where(adds, bag_ids, -1), jnp.where(adds, factors, 0)]
+
+    def native(self, call: Call, bags: BagCSR, weights: Operand, *, for_max: bool) -> Arrays:
+        keys, bag_ids, extra = [*call.results, None][:3]
+        results = [keys, bag_ids, *((None, extra) if for_max else (extra, None))]
+        height = height_operand(bags.num_rows)
+        return call_on_bags(call, bags, weights, bags.divisors, height, results=results)
+
+    def examples(self, sample: Sample) -> Examples:
+        ragged, fixed, _ = sample.batches
+        yield (ragged.replace(scales=None), sample.weights()), {"for_max": False}
+        yield (ragged.replace(scales=None, divisors=None), None), {"for_max": True}
+        yield (fixed, None), {"for_max": False}
+
+
+def _weight_types(bags: BagCSR, weights: Operand) -> list[DType]:
+    return [x.dtype for x in (weights, bags.divisors) if x is not None][:1]
+
+
+class _IdBags(Kernel[Array]):
+    """The bag of each of `num_ids` positions. Those past the closing offset get `num_bags`."""
+
+    def result_types(self, offsets: Array, *, num_ids: int) -> list[Result]:
+        return [Result((num_ids,), _INT32)]
+
+    def reference(self, offsets: Array, *, num_ids: int) -> Array:
+        return segments.segment_ids(offsets, num_ids)
+
+    def examples(self, sample: Sample) -> Examples:
+        yield (sample.batches[0].offsets,), {"num_ids": sample.IDS}
+
+
+class _DropEntries(Kernel[Array]):
+    """A `CooGrad`'s keys, or zeros if the int32 flag is set. Otherwise it reads no key.
+
+    With a `where` on 65,536 keys in its place, one workload's step took about 3% longer
+    on two Zen 3 cores.
+    """
+
+    cpu_only, native_on_automatic_mesh = True, False
+
+    def result_types(self, keys: Array, _: Array) -> list[Result]:
+        return [Result.like(keys)]
+
+    def reference(self, keys: Array, flag: Array) -> Array:
+        return jnp.where(flag != 0, 0, keys)
+
+    def native(self, call: Call, keys: Array, flag: Array) -> Arrays:
+        return call(keys, flag, in_place=[0])
+
+    def examples(self, sample: Sample) -> Examples:
+        for flag in 0, 2:
+            yield (sample.ids.astype(np.uint32), jnp.array(flag, np.int32)), {}
+
+
+_drop_entries = _DropEntries("drop_entries")
+list_entries = _ListEntries("list_entries")
+id_bags = _IdBags("id_bags")
+
+
+def drop_entries(keys: Array, flag: Array) -> Array:
+    """For few keys, XLA's `where` takes less time than a call of the kernel."""
+    many = isinstance(keys.size, int) and keys.size >= 2**15
+    return (_drop_entries if many else _drop_entries.reference)(keys, flag)

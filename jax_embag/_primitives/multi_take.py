@@ -1,0 +1,127 @@
+"""Lookups of one id in each of several tables as a single call, and their gradients as another."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+
+from jax_embag._base.promotion import accumulation_dtype
+from jax_embag._base.types import Array, Arrays, DType, PyTree, Shape
+from jax_embag._ffi.platforms import Call, Work
+from jax_embag._formats.bag_csr import BagCSR
+from jax_embag._primitives.bag_batching import merge_leading
+from jax_embag._primitives.example_inputs import Sample
+from jax_embag._primitives.kernel import Examples, Kernel, Operands, Result, jvp_of_nonzero
+from jax_embag._primitives.pool import pool, pool_transpose, pool_with_vjp
+from jax_embag._sharding import mesh as meshes
+
+Shapes = tuple[Shape, ...]
+
+
+class _MultiTake(Kernel[Array]):
+    """The rows that `ids [B, F]` name in F tables, side by side."""
+
+    native_on_automatic_mesh = False
+
+    def __call__(self, ids: Array, *tables: Array, dtype: DType, **options: bool) -> Array:
+        """The kernel needs unsharded arrays of the result's type. Others get a `pool` each."""
+        arrays = jax.tree.leaves(tables)
+        if all(x.dtype == dtype for x in arrays) and not meshes.explicit_mesh([ids, *arrays]):
+            return super().__call__(ids, *tables, dtype=dtype, **options)
+        return self.reference(ids, *tables, dtype=dtype, **options)
+
+    def result_types(self, ids: Array, *tables: Array, dtype: DType, **_: bool) -> list[Result]:
+        return [Result((ids.shape[0], sum(table.shape[1] for table in tables)), dtype)]
+
+    def reference(
+        self, ids: Array, *tables: Array, dtype: DType, nan_on_bad_id: bool, forward_mode: bool
+    ) -> Array:
+        kernel, rows = pool if forward_mode else pool_with_vjp, []
+        for field, table in enumerate(tables):
+            bags = _field_bags(ids, field, table.shape[0]).replace(nan_on_bad_id=nan_on_bad_id)
+            rows.append(kernel(bags, table, None, dtype=dtype))
+        mesh, spec = meshes.explicit_mesh(rows), meshes.spec_of(ids)[:1]
+        return jnp.concatenate([meshes.reshard(x, mesh, spec) for x in rows], axis=1)
+
+    def jvp(self, operands: Operands, tangents: Operands, **params: object) -> PyTree:
+        """The gradient stays a single call only if every table is differentiated."""
+        if params["forward_mode"] or any(tangent is None for tangent in tangents[1:]):
+            return super().jvp(operands, tangents, **params)
+        ids, *tables = operands
+        shapes = tuple(table.shape for table in tables)
+        take = functools.partial(_take_vjp, tuple(params.items()), shapes, ids)
+        return jvp_of_nonzero(take, tables, tangents[1:])
+
+    def batch(self, operands: Operands, axes: Operands, **params: PyTree) -> PyTree:
+        """The lookup stays a single call only if no table is batched."""
+        if any(axis is not None for axis in axes[1:]):
+            return super().batch(operands, axes, **params)
+        ids = jnp.moveaxis(operands[0], axes[0], 0)
+        joined = self(merge_leading(ids), *operands[1:], **params)
+        return joined.reshape(*ids.shape[:2], joined.shape[1]), 0
+
+    def native(self, call: Call, *operands: Array, nan_on_bad_id: bool, **_: object) -> Arrays:
+        return call(*operands, nan_on_bad_id=nan_on_bad_id)
+
+    def examples(self, sample: Sample) -> Examples:
+        tables = [sample.floats(sample.dtype, sample.ROWS, width) for width in (5, sample.width)]
+        params = {"dtype": sample.dtype, "nan_on_bad_id": False, "forward_mode": False}
+        yield (sample.integers(sample.ROWS, 500, 2), *tables), params
+
+
+class _MultiTakeTranspose(Kernel[Arrays]):
+    """The dense gradients of tables of these `shapes`, from the cotangent of their joined rows."""
+
+    multiple_results, native_on_automatic_mesh = True, False
+
+    def result_types(self, ids: Array, cotangent: Array, *, shapes: Shapes) -> list[Result]:
+        return [Result(shape, cotangent.dtype) for shape in shapes]
+
+    def reference(self, ids: Array, cotangent: Array, *, shapes: Shapes) -> Arrays:
+        fields = split_fields(ids, cotangent, shapes)
+        return [pool_transpose(*field, None, dtype=cotangent.dtype) for field in fields]
+
+    def native(self, call: Call, ids: Array, cotangent: Array, *, shapes: Shapes) -> Arrays:
+        widest = functools.reduce(jax.core.max_dim, (width for _, width in shapes))
+        row_bytes = widest * accumulation_dtype(cotangent.dtype).itemsize
+        return call(ids, cotangent, work=Work(len(shapes) * (ids.shape[0] + 1), row_bytes))
+
+    def examples(self, sample: Sample) -> Examples:
+        operands = sample.integers(9, 500, 2), sample.floats(sample.dtype, 500, 5 + sample.width)
+        yield operands, {"shapes": ((9, 5), (sample.ROWS, sample.width))}
+
+
+multi_take = _MultiTake("multi_take")
+multi_take_transpose = _MultiTakeTranspose("multi_take_transpose")
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _take_vjp(params: PyTree, shapes: Shapes, ids: Array, *tables: Array) -> Array:
+    return multi_take(ids, *tables, **dict(params))
+
+
+def _forward(params: PyTree, _: Shapes, ids: Array, *tables: Array) -> tuple[Array, Array]:
+    # forward_mode lets jax.hessian differentiate this pass.
+    params = dict(params, forward_mode=True)
+    return multi_take(ids, *tables, **params), ids
+
+
+def _backward(_: PyTree, shapes: Shapes, ids: Array, cotangent: Array) -> tuple[Array | None, ...]:
+    return None, *multi_take_transpose(ids, cotangent, shapes=shapes)
+
+
+_take_vjp.defvjp(_forward, _backward)
+
+
+def split_fields(ids: Array, cotangent: Array, shapes: Shapes) -> list[tuple[BagCSR, Array]]:
+    """Each table's bags, and its columns of the cotangent."""
+    ends = itertools.accumulate(width for _, width in shapes)
+    return [
+        (_field_bags(ids, field, num_rows), cotangent[:, end - width : end])
+        for field, ((num_rows, width), end) in enumerate(zip(shapes, ends, strict=True))
+    ]
+
+
+def _field_bags(ids: Array, field: int, num_rows: int) -> BagCSR:
+    return BagCSR(ids=ids[:, field : field + 1], num_rows=num_rows)

@@ -1,0 +1,71 @@
+"""Takes the keys out of the three forms of raw ids, and puts rows back in their place."""
+
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_embag._base.limits import check_limits
+from jax_embag._base.types import AnyArray, Array, HostArray
+from jax_embag._formats.bag_csr import BagCSR
+from jax_embag._formats.bags import Bags
+from jax_embag._formats.keyed_bags import KeyedBags
+from jax_embag._formats.raw_ids import RawIds
+from jax_embag._ops import bag_setup
+from jax_embag._validation import bag_arguments, known_values
+from jax_embag._validation.arrays import as_integers, describe
+
+Raw: TypeAlias = RawIds | Bags | KeyedBags
+
+
+class Batch(NamedTuple):
+    """The keys' words, `[..., 2]`. With offsets, the keys of each part may have an unused tail."""
+
+    words: AnyArray
+    offsets: AnyArray | None = None
+
+    def used(self) -> Array:
+        """Marks the keys that belong to a bag. With bad offsets none does."""
+        ids = jnp.zeros_like(jnp.asarray(self.words)[..., 0], np.int32)
+        if self.offsets is None:
+            return ids == 0
+        ids, offsets = bag_setup.as_kernels_take(ids, jnp.asarray(self.offsets))
+        return BagCSR(ids=ids, offsets=offsets, num_rows=1).valid_mask()
+
+
+def check(raw: Raw, name: str = "raw") -> Batch:
+    bags = raw.bags if isinstance(raw, KeyedBags) else raw
+    keys = bags.indices if isinstance(bags, Bags) else bags
+    if not isinstance(keys, RawIds):
+        got = "Bags of rows" if isinstance(bags, Bags) else type(raw).__name__
+        raise TypeError(
+            f"{name} must be raw ids, but got {got}. Make them outside jit, with raw_ids, or with "
+            "raw=True in pack_bags or pack_features."
+        )
+    if keys.words.dtype != np.uint32 or keys.words.shape[-1:] != (2,):
+        raise TypeError(
+            f"{name} must hold uint32[..., 2], but holds {describe(keys.words)}. Make it with "
+            "raw_ids, and do not convert or reshape its leaf."
+        )
+    check_limits(num_ids=keys.size)
+    if not isinstance(bags, Bags):
+        return Batch(keys.words)
+    offsets = as_integers(bags.offsets, "offsets")
+    bag_arguments.check_shapes(jax.ShapeDtypeStruct(keys.shape, np.uint64), offsets, True)
+
+    def check_offsets(known: HostArray | None) -> None:
+        if known is not None:
+            known_values.check_offsets(known, keys.shape[-1])
+
+    bag_arguments.in_each_part(check_offsets, offsets)
+    return Batch(keys.words, offsets)
+
+
+def with_rows(raw: Raw, rows: Array) -> Array | Bags | KeyedBags:
+    """The same form as `raw`."""
+    if isinstance(raw, RawIds):
+        return rows
+    bags = raw.bags if isinstance(raw, KeyedBags) else raw
+    new = Bags(rows, bags.offsets, bags.weights)
+    return KeyedBags(raw.names, new) if isinstance(raw, KeyedBags) else new

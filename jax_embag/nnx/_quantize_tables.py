@@ -1,0 +1,46 @@
+"""`quantize_tables`: from a trained NNX model to one for serving."""
+
+from typing import Any, TypeVar
+
+from flax import nnx
+
+from jax_embag._layers.definitions import Layer
+from jax_embag._layers.initializers import standard_normal
+from jax_embag._ops.quantize import quantize
+
+Model = TypeVar("Model")
+
+
+def quantize_tables(model: Model, bits: int = 8, *, refine: bool = True) -> Model:
+    """A copy of the model in which the tables of this package's layers are quantized.
+
+    Layers that share a table go on sharing it. A layer of another kind that uses the same variable
+    keeps the floats.
+
+    Args:
+        model: an NNX module, which stays as it is.
+        bits: as in `jax_embag.quantize`.
+        refine: as in `jax_embag.quantize`.
+
+    Examples:
+        >>> from flax import nnx
+        >>> import jax_embag as je
+        >>> served = je.nnx.quantize_tables(je.nnx.EmbeddingBag(1000, 16, rngs=nnx.Rngs(0)), 4)
+        >>> served.embedding.get_value(), served([[4, 1]]).shape
+        (QuantizedTable(shape=(1000, 16), bits=4), (1, 16))
+    """
+    copy = nnx.clone(model)
+    layers = [node for _, node in nnx.iter_graph(copy) if isinstance(node, Layer)]
+    if not layers:
+        raise ValueError(
+            "The model has no layer of jax_embag.nnx, so there is nothing to quantize."
+        )
+    places = [
+        (x, name, getattr(x, name)) for x in layers for name in x._parameters(standard_normal)
+    ]
+    done: dict[int, Any] = {}
+    for layer, name, variable in places:
+        if id(variable) not in done:
+            done[id(variable)] = variable.replace(quantize(layer._table(name), bits, refine=refine))
+        setattr(layer, name, done[id(variable)])
+    return copy

@@ -1,0 +1,243 @@
+"""Resets and adds rows of a table together with their optimizer state."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jax_embag._base import compat, jaxprs
+from jax_embag._base.limits import check_limits
+from jax_embag._base.promotion import FLOAT_TYPES
+from jax_embag._base.types import Array, PyTree
+from jax_embag._formats.bag_csr import BagCSR, kernel_ids
+from jax_embag._primitives.check_ids import reporting_bad_ids
+from jax_embag._primitives.pool import pool
+from jax_embag._sharding import mesh as meshes
+from jax_embag._sparse import touched_rows
+from jax_embag._validation import known_values
+from jax_embag._validation.arrays import as_integers, as_reals, describe, require_vector
+from jax_embag.optim import _held_rows, _leaves, _paths
+from jax_embag.optim._held_rows import HeldRows
+from jax_embag.optim._lazy import interpreter
+from jax_embag.optim._lazy.row_values import Whole
+from jax_embag.optim._leaves import Params, State
+from jax_embag.optim._paths import Path
+
+
+class _Reset(NamedTuple):
+    """The rows to reset in one parameter. Those to pass over have the id `table.shape[0]`."""
+
+    table: Array
+    ids: Array
+    values: Array
+
+
+def reset_rows(
+    tx: optax.GradientTransformation, params: Params, state: State, rows: PyTree, values: PyTree
+) -> tuple[Params, State]:
+    """Sets some rows of the parameters, and gives them the optimizer's first state.
+
+    A row that a `Vocabulary` hands to a new key then inherits nothing, not even a gradient that
+    waits in `multi_steps`. Under `jit`, with `params` and `state` donated, it works in place. What
+    the rows share, such as a step count or Wngrad's b, stays as it is.
+
+    Args:
+        tx: the optimizer that made `state`.
+        params: the parameters.
+        state: the optimizer's state.
+        rows: a vector of rows, or a tree prefix of `params` that holds such vectors. A vector
+            serves every leaf below it, and those must have one height. Leaves with None, or
+            without an entry, are kept. Negative rows are passed over. A row past the end raises
+            if it is known, and is printed on stderr and left out if it is traced.
+        values: `[len(rows), ...]` or a scalar, or a tree prefix of those. A row that is named twice
+            must get equal values.
+
+    Returns:
+        The new parameters and state.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jax_embag as je
+        >>> tx, params = je.optim.rowwise_adagrad(1.0), {"table": jnp.ones((3, 1))}
+        >>> _, state = tx.update(params, tx.init(params))
+        >>> params, state = je.optim.reset_rows(tx, params, state, {"table": [2, -1]}, 0.5)
+        >>> print(params["table"][:, 0], state[0].m["table"])
+        [1.  1.  0.5] [1. 1. 0.]
+    """
+    tx, tables = _leaves.as_transformation(tx), _paths.arrays_by_path(params)
+    own_rows, own_values = (
+        _paths.prefix_by_path(*x, tables) for x in ((rows, "rows"), (values, "values"))
+    )
+    _require_one_height(own_rows, tables)
+    resets = {
+        path: _checked(_name(path), tables[path], ids, own_values.get(path, ((), None))[1])
+        for path, (_, ids) in own_rows.items()
+    }
+
+    def run() -> tuple[Params, State]:
+        arrays = (
+            touched_rows.put_at(*resets[path]) if path in resets else x
+            for path, x in tables.items()
+        )
+        new = compat.flatten(params)[1].unflatten(arrays)
+        # The interpreter tells which parts of the first state are constant, and need no gather.
+        first = interpreter.call(tx.init, new)
+        leaves = [_reset_leaf(*leaf, resets) for leaf in _side_by_side(state, first, tables)]
+        return new, compat.flatten(state)[1].unflatten(jax.tree.leaves(leaves))
+
+    new_params, new_state = jaxprs.without_dead_code(run)
+    return new_params, new_state
+
+
+def grow_state(tx: optax.GradientTransformation, state: State, params: Params) -> State:
+    """The optimizer's state for parameters that have gained rows at the end.
+
+    The old rows keep their state, and the new ones get the optimizer's first.
+
+    Args:
+        tx: the optimizer that made `state`.
+        state: its state for the parameters as they were.
+        params: the parameters as they are now.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jax_embag as je
+        >>> tx, table = je.optim.rowwise_adagrad(1.0), jnp.ones((2, 4))
+        >>> _, state = tx.update(table, tx.init(table))
+        >>> print(je.optim.grow_state(tx, state, jnp.ones((3, 4)))[0].m)
+        [1. 1. 0.]
+    """
+    tables = _paths.arrays_by_path(params)
+    leaves: list[PyTree] = []
+    fresh = _leaves.as_transformation(tx).init(params)
+    for path, owner, old, first in _side_by_side(state, fresh, tables):
+        height = None if owner is None else next(iter(jnp.shape(tables[owner])), None)
+        if isinstance(old, HeldRows):
+            old = _held_rows.before_growth(old, is_tall=len(first.ids) != height)
+            leaves.append(
+                HeldRows(*(_grown(path, *x, len(x[1])) for x in zip(old, first, strict=True)))
+            )
+        else:
+            leaves.append(_grown(path, old, first, height))
+    return compat.flatten(state)[1].unflatten(jax.tree.leaves(leaves))
+
+
+def _is_held(node: object) -> bool:
+    return isinstance(node, HeldRows)
+
+
+def _side_by_side(
+    state: State, first: State, tables: Iterable[Path]
+) -> list[tuple[Path, Path | None, Any, Any]]:
+    """Each leaf's path, parameter, value and first value, without the boxes of Flax."""
+    old, new = (_paths.arrays_by_path(x, _is_held) for x in (state, first))
+    if list(map(_paths.names_of, old)) != list(map(_paths.names_of, new)):
+        raise ValueError(
+            "The state is not this optimizer's for these parameters: it has the leaves "
+            f"{[*map(jax.tree_util.keystr, old)]}, and not {[*map(jax.tree_util.keystr, new)]}. "
+            "If tables were added or a stack has changed, use migrate_tables."
+        )
+    # With one leaf in place of each `HeldRows`, the paths are those of `new`.
+    owners = _paths.owners(jax.tree.map(lambda _: 0, first, is_leaf=_is_held), tables)
+    return [
+        (path, owners[own], HeldRows(*jax.tree.leaves(x)) if _is_held(x) else x, new[own])
+        for (path, x), own in zip(old.items(), new, strict=True)
+    ]
+
+
+def _name(path: Path) -> str:
+    return f"params{jax.tree_util.keystr(path)}"
+
+
+def _require_one_height(rows: Mapping[Path, tuple[Path, PyTree]], tables: PyTree) -> None:
+    """Leaves of different heights cannot share their rows, so one of them was not meant."""
+    firsts: dict[Path, Path] = {}
+    for path, (entry, _) in rows.items():
+        first = firsts.setdefault(entry, path)
+        if jnp.shape(tables[path])[:1] != jnp.shape(tables[first])[:1]:
+            raise ValueError(
+                f"One vector of rows stands for both {_name(first)} and {_name(path)}, which have "
+                f"the shapes {jnp.shape(tables[first])} and {jnp.shape(tables[path])}. Say which "
+                "leaf to reset, with a tree such as {'table': rows}."
+            )
+
+
+def _checked(name: str, table: Array, rows: PyTree, values: PyTree) -> _Reset:
+    ids, shape = require_vector(as_integers(rows, "rows"), "rows"), jnp.shape(table)
+    check_limits(num_ids=ids.size, context=" in rows")
+    if not shape:
+        raise ValueError(f"{name} is a scalar, and has no rows to reset. Give it None in rows.")
+    if (known := known_values.on_host(ids)) is not None:
+        if (past := np.flatnonzero(known >= shape[0])).size:
+            raise IndexError(
+                f"rows[{past[0]}] is {known[past[0]]}, but {name} has {shape[0]} rows."
+            )
+        ids = np.where(known < 0, shape[0], known.astype(np.int64))
+    if values is None:
+        raise ValueError(f"rows names rows of {name}, but values has none for them.")
+    new = as_reals(values, "values")
+    if new.shape not in ((), (ids.size, *shape[1:])):
+        raise ValueError(
+            f"values is {describe(new)}, but {name} needs a scalar, or the shape "
+            f"{(ids.size, *shape[1:])}. If it is to be kept, give it None in rows."
+        )
+    ids = meshes.replicate(jnp.asarray(ids))
+    narrow = kernel_ids(ids, shape[0])
+    if known is None:
+        narrow = reporting_bad_ids(narrow, shape[0], is_padding=ids < 0)
+    return _Reset(table, jnp.where(narrow < 0, shape[0], narrow), jnp.asarray(new))
+
+
+def _reset_leaf(
+    path: Path, owner: Path | None, old: PyTree, first: PyTree, resets: Mapping[Path, _Reset]
+) -> PyTree:
+    reset = None if owner is None else resets.get(owner)
+    if isinstance(old, HeldRows):
+        return old if reset is None else _held_rows.without(old, reset.ids, len(reset.table))
+    shape = jnp.shape(old)
+    if shape != jnp.shape(first.array):
+        raise ValueError(
+            f"The state{jax.tree_util.keystr(path)} has the shape {shape}, but these parameters "
+            f"need {jnp.shape(first.array)}. If they have grown, call grow_state first."
+        )
+    if reset is not None and _paths.holds_rows(old, len(reset.table)):
+        return touched_rows.put_at(old, reset.ids, _first_rows(first, reset.ids))
+    suspects = resets.values() if owner is None else [reset] if reset else []
+    if any(math.prod(shape) >= max(x.table.size, 3) for x in suspects):
+        raise ValueError(_no_rows_in(path, shape))
+    return old
+
+
+def _first_rows(first: Whole, ids: Array) -> Array:
+    if first.rest is not None:
+        return jnp.asarray(first.rest)
+    single = BagCSR(ids=ids[:, None], num_rows=len(first.array))
+    if first.array.dtype not in FLOAT_TYPES:
+        return first.array[ids]
+    return pool(single, first.array.reshape(single.num_rows, -1), None, dtype=first.array.dtype)
+
+
+def _grown(path: Path, old: Array, first: Array, height: int | None) -> Array:
+    before, after = jnp.shape(old), jnp.shape(first)
+    if before == after:
+        return old
+    if after[:1] != (height,) or len(before) != len(after):
+        raise ValueError(_no_rows_in(path, before))
+    if before[1:] != after[1:] or before[0] > after[0]:
+        raise ValueError(
+            f"The state{jax.tree_util.keystr(path)} has the shape {before}, and these parameters "
+            f"need {after}. Parameters may only gain rows, at the end."
+        )
+    joined = jnp.concatenate([meshes.replicate(old), meshes.replicate(first)[before[0] :]])
+    return meshes.reshard_like(joined.astype(old.dtype), first)
+
+
+def _no_rows_in(path: Path, shape: tuple[int, ...]) -> str:
+    return (
+        f"The state{jax.tree_util.keystr(path)} has the shape {shape}, which does not hold a row "
+        "for each row of one parameter. Keep this optimizer from the tables, with optax.partition."
+    )
