@@ -4,13 +4,14 @@ In both forms, zeroing every array gives a valid gradient that touches no row.
 """
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_embag._base.jit import always_jit
 from jax_embag._base.types import Array, Arrays, DType, Function, PyTree, Scalar
 from jax_embag._formats.bag_csr import STATIC
 from jax_embag._sharding import mesh as meshes
@@ -107,9 +108,15 @@ class SortedGrad(FactoredGrad):
     offsets: Array | None = None
     run_scales: Array | None = None
 
+    @property
+    def spec(self) -> meshes.Spec:
+        """The spec of the table, and of an array with a row for each run."""
+        return self.sharding.spec(Role.TABLE) if self.sharding else ()
+
     def in_use(self) -> Array:
+        """A mask of the runs that hold a touched row."""
         if self.sharding:
-            return self.map_shards(SortedGrad.in_use, (), [1])[0]
+            return _in_use_on_shards(self)
         return jnp.arange(self.rows.size, dtype=np.int32) < self.count
 
     def joint_scales(self) -> Array | None:
@@ -122,33 +129,44 @@ class SortedGrad(FactoredGrad):
         """Shards an array as the table is: its state, or an array with a row for each run."""
         if self.sharding is None:
             return x
-        return meshes.reshard(x, self.sharding.mesh, self.sharding.spec(Role.TABLE)[: x.ndim])
+        return meshes.reshard(x, self.sharding.mesh, self.spec[: x.ndim])
 
     def with_sums(self, sums: Array) -> "SortedGrad":
         """The gradient that adds these `[R, D]` values to the same rows."""
         return SortedGrad(count=self.count, rows=self.rows, values=sums, sharding=self.sharding)
 
+    def with_row_values(self, values: Array) -> "SortedGrad":
+        """`with_sums` for `[R, 1]` values, which are not split by columns even if the table is."""
+        sharding = self.sharding and dataclasses.replace(self.sharding, columns=())
+        return self.with_sums(values).replace(sharding=sharding)
+
     def map_shards(
         self,
         function: Function,
-        args: Sequence[PyTree],
-        ndims: Sequence[int],
-        /,
-        **params: Hashable,
+        operands: Sequence[PyTree],
+        in_specs: meshes.OperandSpecs,
+        out_specs: Sequence[meshes.Spec],
+        table: TableSharding | None = None,
     ) -> Arrays:
-        """`TableSharding.map_shards` of `function(runs, *args)`, or one call without shards."""
-        if (sharding := self.sharding) is None:
-            return jax.tree.leaves(function(self, *args, **params))
+        """Calls `function(runs, *operands)` on each device, with the runs that the device holds.
 
-        def restore_sharding(x: Array) -> Array:
-            """Restores a leaf's sharding, which the user may have changed with `device_put`."""
-            rows = sharding.rows if x.ndim == 1 or self.offsets is None else ()
-            spec = (rows, sharding.columns)[: x.ndim]
-            return meshes.reshard(x, sharding.mesh, spec) if any(spec) else meshes.replicate(x)
+        For runs that are not sharded, `table` gives the mesh. Each device then gets all the runs,
+        with its own columns.
+        """
+        sharding = self.sharding or table or TableSharding(None)
+        rows = sharding.rows if self.sharding else ()
 
-        runs = jax.tree.map(restore_sharding, self.replace(sharding=None))
-        return sharding.map_shards(_on_shard, (runs, *args), ndims, function=function, **params)
+        def spec_of(leaf: Array) -> meshes.Spec:
+            is_cotangent = leaf.ndim == 2 and self.offsets is not None
+            return () if is_cotangent else rows, sharding.columns
+
+        def on_device(runs: SortedGrad, *shards: PyTree) -> PyTree:
+            return function(runs.replace(count=runs.count.reshape(()), sharding=None), *shards)
+
+        specs = spec_of, *in_specs
+        return meshes.map_shards(on_device, sharding.mesh, (self, *operands), specs, out_specs)
 
 
-def _on_shard(runs: SortedGrad, *shards: PyTree, function: Function, **params: object) -> PyTree:
-    return function(runs.replace(count=runs.count[0]), *shards, **params)
+@always_jit()
+def _in_use_on_shards(runs: SortedGrad) -> Array:
+    return runs.map_shards(SortedGrad.in_use, (), (), [runs.spec[:1]])[0]

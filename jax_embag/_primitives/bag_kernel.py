@@ -3,15 +3,12 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any, ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh
 
-from jax_embag._base import compat
 from jax_embag._base.limits import fits_int32
 from jax_embag._base.types import Array, Arrays, DType, Function, PyTree, Shaped
 from jax_embag._ffi.platforms import Call, Platform, Work, height_operand
@@ -29,7 +26,7 @@ from jax_embag._primitives.kernel import (
     jvp_of_nonzero,
 )
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.automatic_axes import AutomaticLayout
+from jax_embag._sharding.layout import Layout
 from jax_embag._sharding.table_sharding import Role, TableSharding
 
 _INT32 = np.dtype(np.int32)
@@ -54,10 +51,8 @@ class BagKernel(Kernel[Output]):
 
     def prepare(self, operands: Operands) -> Operands:
         """Shards each operand as its role requires, so that it matches its cotangent's sharding."""
-        leaves, tree = compat.flatten(operands)
-        if mesh := meshes.explicit_mesh(leaves):
-            specs = self._specs(self._sharding(mesh, *operands), *operands)
-            operands = tree.unflatten(map(meshes.reshard, leaves, [mesh] * len(leaves), specs))
+        sharding = self._sharding(Layout.of(operands), *operands)
+        operands = meshes.place(operands, sharding.mesh, self._specs(sharding))
         return super().prepare(operands)
 
     def result_types(
@@ -69,12 +64,12 @@ class BagKernel(Kernel[Output]):
             Role.PER_ID: bags.ids.shape,
             Role.PER_BAG: (bags.num_bags,),
         }
-        mesh = meshes.explicit_mesh([bags.ids])
+        sharding = self._sharding(Layout.of(bags.ids), bags, *operands)
         return [
             Result(
                 shapes.get(role, (bags.num_bags, *width)),
                 _INT32 if role is Role.ARGMAX else dtype,
-                self._sharding(mesh, bags, *operands).spec(role) if mesh else (),
+                sharding.spec(role),
             )
             for role in self.result_roles
         ]
@@ -105,28 +100,30 @@ class BagKernel(Kernel[Output]):
             results.append(x if role in kept else meshes.reshape_leading(x, leading, x.ndim - 1))
         return self.as_output(results), 0
 
-    def partition(self, run: Callable[..., Output], *operands: PyTree, **params: Any) -> Output:
-        """Runs the kernel on each shard of the table, and has `combine` join the results.
-
-        This happens during lowering. Differentiation, `vmap` and `sparse_grad` see one primitive on
-        whole arrays, and so need no rules for collectives.
-        """
-        mesh = meshes.explicit_mesh(jax.tree.leaves(operands))
-        sharding = self._sharding(mesh, *operands) if mesh else None
-        return self._split(sharding, run, *operands, **params)
-
-    def partition_automatic(
-        self, run: Function, layout: AutomaticLayout, bags: BagCSR, *xs: PyTree, **params: Any
+    def partition(
+        self, run: Function, layout: Layout, bags: BagCSR, *operands: PyTree, **params: Any
     ) -> Output:
-        sharding = TableSharding(layout.mesh)
-        if Role.TABLE in self.operand_roles + self.result_roles:
-            stored = jax.tree.leaves(xs[0])[0]  # A quantized table's bytes are the input.
-            sharding = layout.table((bags.num_rows, stored.shape[1]))
-            if isinstance(xs[0], QuantizedTable):
-                sharding = dataclasses.replace(sharding, columns=())
-        if bags.offsets is None or bags.in_parts:
-            sharding = dataclasses.replace(sharding, bags=layout.bag_axes(bags.ids.shape[0]))
-        return self._split(sharding, run, bags, *xs, **params)
+        """Runs the kernel on each shard of the table, and has `combine` join the results."""
+        sharding = self._sharding(layout, bags, *operands)
+        # Devices that hold shards of one table must all see the same ids.
+        bag_axes = meshes.without(sharding.bags, sharding.rows + sharding.columns)
+        # For a table's gradient, devices exchange the cotangents or the gradient: the smaller.
+        if self.mixes_bags and not (Role.TABLE in self.result_roles and bags.table_is_short):
+            bag_axes = ()
+        before = dataclasses.replace(sharding, bags=bag_axes)
+        after = dataclasses.replace(sharding, bags=bag_axes + self._scattered_axes(sharding))
+        on_shard = functools.partial(self._on_shard, before if self.mixes_bags else sharding, run)
+        results = meshes.map_shards(
+            functools.partial(self._on_joined_parts, on_shard, **params),
+            sharding.mesh,
+            (bags, *operands),
+            self._specs(before),
+            [*map(after.spec, self.result_roles)],
+        )
+        results = meshes.place(results, sharding.mesh, [*map(sharding.spec, self.result_roles)])
+        if bags.in_parts and self.result_roles[0] is Role.POOLED:
+            results[0] = bags.where_offsets_valid(results[0], jnp.nan)
+        return self.as_output(results)
 
     def combine(
         self, part: Output, bags: BagCSR, sharding: TableSharding, /, *_: Any, **params: Any
@@ -183,43 +180,7 @@ class BagKernel(Kernel[Output]):
             operands = [arrays[role] for role in self.operand_roles]
             yield (bags, *operands), {"dtype": sample.dtype} if operands else {}
 
-    def _split(
-        self,
-        sharding: TableSharding | None,
-        run: Function,
-        bags: BagCSR,
-        *xs: PyTree,
-        **params: Any,
-    ) -> Output:
-        call = functools.partial(self._on_mesh, sharding) if sharding else self._on_device
-        results = call(run, bags, *xs, **params)
-        if bags.in_parts and self.result_roles[0] is Role.POOLED:
-            results[0] = bags.where_offsets_valid(results[0], jnp.nan)
-        return self.as_output(results)
-
-    def _on_mesh(
-        self, outer: TableSharding, run: Function, bags: BagCSR, *operands: PyTree, **params: Any
-    ) -> list[Array]:
-        # Devices that hold parts of one table must all see the same ids.
-        own = meshes.without(outer.bags, outer.rows + outer.columns)
-        # For a table's gradient, devices exchange the cotangents or the gradient: the smaller.
-        if self.mixes_bags and not (Role.TABLE in self.result_roles and bags.table_is_short):
-            own = ()
-        inner = dataclasses.replace(outer, bags=own)
-        after = dataclasses.replace(outer, bags=own + self._scattered_axes(outer))
-        leaves, tree = compat.flatten((bags, *operands))
-        on_shard = functools.partial(self._on_shard, inner if self.mixes_bags else outer, run)
-        results = meshes.map_shards(
-            lambda *shards: self._on_device(on_shard, *tree.unflatten(shards), **params),
-            outer.mesh,
-            leaves,
-            self._specs(inner, bags, *operands),
-            [*map(after.spec, self.result_roles)],
-        )
-        pairs = zip(results, self.result_roles, strict=True)
-        return [meshes.reshard(x, outer.mesh, outer.spec(role)) for x, role in pairs]
-
-    def _on_device(self, run: Function, bags: BagCSR, *xs: PyTree, **params: Any) -> list[Array]:
+    def _on_joined_parts(self, run: Function, bags: BagCSR, *xs: PyTree, **params: Any) -> Arrays:
         """Calls `run` on the parts that a device holds, as one batch."""
         if not bags.in_parts:
             return jax.tree.leaves(run(bags, *xs, **params))
@@ -254,19 +215,22 @@ class BagKernel(Kernel[Output]):
         """The axes that shard both rows and bags. Along them, a device keeps its own bags' sums."""
         return tuple(axis for axis in sharding.bags if self.scatters and axis in sharding.rows)
 
-    def _sharding(self, mesh: AbstractMesh, bags: BagCSR, *operands: Shaped) -> TableSharding:
-        table = dict(zip(self.operand_roles, operands, strict=True)).get(Role.TABLE)
-        sharding = bags.table_sharding if table is None else TableSharding.of(table)
-        return dataclasses.replace(sharding or TableSharding(mesh), mesh=mesh, bags=bags.bag_axes)
+    def _sharding(self, layout: Layout, bags: BagCSR, *operands: PyTree) -> TableSharding:
+        sharding = TableSharding(layout.mesh)
+        if Role.TABLE in self.operand_roles:
+            (stored,) = jax.tree.leaves(operands[0])  # for a quantized table, its bytes
+            sharding = layout.table(stored.shape, TableSharding.of(stored))
+            if isinstance(operands[0], QuantizedTable):
+                sharding = dataclasses.replace(sharding, columns=())
+        elif Role.TABLE in self.result_roles:
+            sharding = layout.table((bags.num_rows, operands[0].shape[1]), bags.table_sharding)
+        if bags.offsets is not None and not bags.in_parts:
+            return sharding
+        return dataclasses.replace(sharding, bags=layout.bag_axes(bags.ids.shape[0], bags.bag_axes))
 
-    def _specs(
-        self, sharding: TableSharding, bags: BagCSR, *operands: Shaped | None
-    ) -> list[meshes.Spec]:
-        """The spec of each leaf of `(bags, *operands)`."""
-        given = [
-            role for role, x in zip(self.operand_roles, operands, strict=True) if x is not None
-        ]
-        return [sharding.spec(role) for role in [Role.PER_ID] * len(jax.tree.leaves(bags)) + given]
+    def _specs(self, sharding: TableSharding) -> list[meshes.Spec]:
+        """The specs of the bags, and of each operand after them."""
+        return [*map(sharding.spec, (Role.PER_ID, *self.operand_roles))]
 
     def _refuse_stacked_row_shards(self, operands: Operands, table_axis: int | None) -> None:
         """`vmap` concatenates its elements' tables, which would move every shard of their rows."""

@@ -1,23 +1,20 @@
 """Finds bad ids and offsets inside a compiled program, and prints one of them on stderr."""
 
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh
 
-from jax_embag._base import compat
-from jax_embag._base.types import Array, Arrays, PyTree
+from jax_embag._base.types import Array, Arrays, Function, PyTree
 from jax_embag._ffi.platforms import Call
 from jax_embag._formats.id_check import IdCheck
 from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.host_report import report_from_host
 from jax_embag._primitives.kernel import Examples, Kernel, Operand, Operands, Result, batch_to_front
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.automatic_axes import AutomaticLayout
+from jax_embag._sharding.layout import Layout
 
 _MAX_AXES = 6  # `ffi/common/id_check.h` holds the same figure.
 
@@ -33,13 +30,9 @@ class _CheckIds(Kernel[Array]):
 
     def prepare(self, operands: Operands) -> Operands:
         """Leaves only the first axis sharded, and only where its slices can be checked apart."""
-        mesh = meshes.explicit_mesh(jax.tree.leaves(operands))
-
-        def place(check: IdCheck) -> PyTree:
-            spec = meshes.spec_of(check.ids)[:1] if _can_split(check) else ()
-            return jax.tree.map(lambda x: meshes.reshard(x, mesh, spec), check)
-
-        return super().prepare([*map(place, operands)])
+        layout = Layout.of(operands)
+        specs = [(_first_axes(layout, check),) for check in operands]
+        return super().prepare(meshes.place(operands, layout.mesh, specs))
 
     def result_types(self, *_: IdCheck, **__: object) -> list[Result]:
         return [Result((), np.dtype(np.int32))]
@@ -71,17 +64,18 @@ class _CheckIds(Kernel[Array]):
         each = jax.vmap(functools.partial(self.reference, for_gradient=for_gradient))
         return each(*meshes.replicate(checks)) * self(*checks, for_gradient=for_gradient), 0
 
-    def partition(self, run: Callable[..., Array], *checks: IdCheck, **params: Any) -> Array:
-        if (mesh := meshes.explicit_mesh(jax.tree.leaves(checks))) is None:
-            return run(*checks, **params)
-        axes = [next(iter(meshes.spec_of(check.ids)), ()) for check in checks]
-        return _on_shards(functools.partial(run, **params), mesh, checks, axes)
+    def partition(self, run: Function, layout: Layout, *checks: IdCheck, **params: Any) -> Array:
+        """Each device checks the ids that it holds."""
+        axes = [_first_axes(layout, check) for check in checks]
 
-    def partition_automatic(
-        self, run: Callable[..., Array], layout: AutomaticLayout, *checks: IdCheck, **params: Any
-    ) -> Array:
-        axes = [layout.bag_axes(x.ids.shape[0]) if _can_split(x) else () for x in checks]
-        return _on_shards(functools.partial(run, **params), layout.mesh, checks, axes)
+        def on_device(*local: IdCheck) -> PyTree:
+            if not any(axes):
+                return run(*local, **params)
+            shards = jnp.stack([meshes.shard_start(x, 1, np.int32) for x in axes])
+            is_bad = run(*local, shards=shards, **params)
+            return jax.lax.psum(is_bad, tuple(dict.fromkeys(sum(axes, ()))))
+
+        return meshes.map_shards(on_device, layout.mesh, checks, [(x,) for x in axes], [()])[0]
 
     def native(
         self, call: Call, *checks: IdCheck, for_gradient: bool, shards: Operand = None, **_: object
@@ -114,29 +108,9 @@ def reporting_bad_ids(ids: Array, num_rows: int, is_padding: Array | None = None
     return ids + jnp.minimum(is_bad, 0).astype(ids.dtype)
 
 
-def _can_split(check: IdCheck) -> bool:
-    """Whether the first axis is neither a part's ids nor the tables."""
+def _first_axes(layout: Layout, check: IdCheck) -> meshes.Axes:
+    """The mesh axes that split a check. The ids of one part, or of one sample, stay together."""
     needs_last_axis = check.offsets is not None or len(check.heights) > 1
-    return check.ids.ndim > needs_last_axis
-
-
-def _on_shards(
-    run: Callable[..., Array],
-    mesh: AbstractMesh,
-    checks: Sequence[IdCheck],
-    axes: Sequence[meshes.Axes],
-) -> Array:
-    """Each device checks the ids that it has. `axes` shard each check's first axis."""
-    leaves, tree = compat.flatten(checks)
-
-    def on_device(*own: Array) -> PyTree:
-        shards = jnp.stack([meshes.shard_start(sharded, 1, np.int32) for sharded in axes])
-        is_bad = run(*tree.unflatten(own), shards=shards)
-        return jax.lax.psum(is_bad, tuple(dict.fromkeys(sum(axes, ()))))
-
-    specs = [
-        (sharded,) if sharded else ()
-        for check, sharded in zip(checks, axes, strict=True)
-        for _ in jax.tree.leaves(check)
-    ]
-    return meshes.map_shards(on_device, mesh, leaves, specs, [()])[0]
+    if check.ids.ndim <= needs_last_axis:
+        return ()
+    return layout.bag_axes(check.ids.shape[0], meshes.spec_of(check.ids)[0])

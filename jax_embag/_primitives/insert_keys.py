@@ -4,7 +4,7 @@ The reference serves GPUs. Wherever the C++ takes the new keys one by one, as th
 reference ranks them in that order. So the two leave the same bits in every array.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_embag._base import hashing
-from jax_embag._base.types import Array, Arrays
+from jax_embag._base.types import Array, Arrays, Function
 from jax_embag._ffi.platforms import Call
 from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import Examples, Kernel, Result
@@ -24,6 +24,7 @@ from jax_embag._primitives.key_index import (
     power_of_two,
 )
 from jax_embag._sharding import mesh as meshes
+from jax_embag._sharding.layout import Layout
 
 # A count takes the low bits of its slot, and its key's tag the others.
 MAX_COUNT = 0xFFFF
@@ -112,15 +113,10 @@ class _InsertKeys(Kernel[Arrays]):
         rows = jnp.where((found < 0) & (positions < used), new_rows[first], found)
         return [*state, rows, new_rows]
 
-    def partition(self, run: Callable[..., Arrays], *operands: Any, **params: Any) -> Arrays:
-        """Every device inserts all the keys into its own copy."""
-        leaves, tree = jax.tree.flatten(operands)
-        if not (mesh := meshes.explicit_mesh(leaves)):
-            return run(*operands, **params)
-        specs = [()] * len(leaves)  # There are as many results as operands.
-        return meshes.map_shards(
-            lambda *xs: run(*jax.tree.unflatten(tree, xs), **params), mesh, leaves, specs, specs
-        )
+    def partition(self, run: Function, layout: Layout, *operands: Any, **params: Any) -> Arrays:
+        """Every device inserts all the keys into its copy of the vocabulary."""
+        specs = [()] * len(operands), [()] * len(self.result_types(*operands, **params))
+        return meshes.map_shards(functools.partial(run, **params), layout.mesh, operands, *specs)
 
     def native(
         self, call: Call, raw: Array, used: Array, state: VocabularyArrays, **params: Any

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh
 
 from jax_embag._base import compat
 from jax_embag._base.compat import TreeDef
@@ -18,11 +19,12 @@ from jax_embag._base.types import Array, Arrays, ArrayType, DType, Function, PyT
 from jax_embag._ffi import selection
 from jax_embag._ffi.platforms import Call
 from jax_embag._primitives.example_inputs import Sample
-from jax_embag._sharding import automatic_axes
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.automatic_axes import (
-    AutomaticLayout,
+from jax_embag._sharding.layout import (
+    Layout,
     UnknownShardingError,
+    is_partitioned_by_xla,
+    squeezed_shapes,
     warn_of_automatic_mesh,
 )
 
@@ -42,6 +44,7 @@ class Result(NamedTuple):
     shape: Shape
     dtype: DType
     spec: meshes.Spec = ()
+    mesh: AbstractMesh | None = None  # by default the first operand's
 
     @classmethod
     def like(cls, x: Shaped) -> "Result":
@@ -111,34 +114,30 @@ class Kernel(Generic[Output]):
 
     def jvp(self, primals: Operands, tangents: Operands, /, *_: Any, **params: Any) -> PyTree:
         """Gives the results and their tangents. None, or a missing tangent, stands for zeros."""
-        return jvp_of_nonzero(functools.partial(self.reference, **params), primals, tangents)
+        return jvp_of_nonzero(functools.partial(self._in_pure_jax, **params), primals, tangents)
 
     def transpose(self, cotangent: Output, /, *operands: Any, **params: Any) -> Arrays:
         """Gives the cotangents of the operands that are `ad.UndefinedPrimal`, in their order."""
         leaves, tree = compat.flatten(operands, ad.is_undefined_primal)
         unknown = [x.aval if ad.is_undefined_primal(x) else None for x in leaves]
-        linear = _on_leaves(functools.partial(self.reference, **params), leaves, tree)
+        linear = _on_leaves(functools.partial(self._in_pure_jax, **params), leaves, tree)
         return jax.tree.leaves(jax.linear_transpose(linear, *unknown)(cotangent))
 
     def batch(self, operands: Operands, axes: Operands, /, *_: Any, **params: Any) -> PyTree:
         """The `vmap` rule. It gives the results, and the axis along which they are batched."""
-        return jax.vmap(functools.partial(self.reference, **params), axes)(*operands), 0
+        return jax.vmap(functools.partial(self._in_pure_jax, **params), axes)(*operands), 0
 
-    def partition(self, run: Callable[..., Output], /, *operands: Any, **params: Any) -> Output:
-        """Splits the call over an explicit mesh. `run` is the kernel for one device."""
-        return run(*operands, **params)
+    def partition(self, run: Function, layout: Layout, /, *operands: Any, **params: Any) -> Output:
+        """Splits the call over the layout's mesh. `run` is the kernel for one device.
 
-    def partition_automatic(
-        self, run: Callable[..., Output], layout: AutomaticLayout, /, *operands: Any, **params: Any
-    ) -> Output:
-        """The same on a mesh with automatic axes. By default, every device makes the whole call."""
-        leaves, tree = compat.flatten(operands)
-        specs = [()] * len(leaves), [()] * len(self.result_types(*operands, **params))
-        return self.as_output(
-            meshes.map_shards(
-                lambda *xs: run(*tree.unflatten(xs), **params), layout.mesh, leaves, *specs
-            )
-        )
+        It runs during lowering, so differentiation, `vmap` and `sparse_grad` see one primitive on
+        whole arrays. By default the operands are replicated, and every device makes the whole call.
+        """
+        # On explicit axes the types already say so. On automatic ones, XLA must be told.
+        mesh = layout.mesh if layout.is_guessed else None
+        specs = [()] * len(operands), [()] * len(self.result_types(*operands, **params))
+        on_device = functools.partial(run, **params)
+        return self.as_output(meshes.map_shards(on_device, mesh, operands, *specs))
 
     def native(self, call: Call, /, *operands: Any, **params: Any) -> Arrays:
         """Calls the handler. By default it gets the operands as they are, and no attributes."""
@@ -149,6 +148,9 @@ class Kernel(Generic[Output]):
         raise NotImplementedError
 
     # JAX's rules, which see the operands as a flat list of arrays and the parameter `tree`.
+
+    def _in_pure_jax(self, *operands: PyTree, **params: object) -> Output:
+        return self.partition(self.reference, Layout.of(operands), *operands, **params)
 
     def _abstract_eval(self, *types: ArrayType, tree: TreeDef, **params: object) -> list[ArrayType]:
         results = self.result_types(*tree.unflatten(types), **params)
@@ -187,7 +189,7 @@ class Kernel(Generic[Output]):
     ) -> PyTree:
         if self.calls_back:
             params["may_call_back"] = compat.may_call_back(context)
-        automatic = automatic_axes.is_partitioned_by_xla(context)
+        automatic = is_partitioned_by_xla(context)
         use_native = self.has_native and (self.native_on_automatic_mesh or not automatic)
         platform = selection.kernels_for(name) if use_native else None
         if platform and self.cpu_only and self.handler not in platform.handlers:
@@ -197,19 +199,17 @@ class Kernel(Generic[Output]):
             if platform is None:
                 return self.reference(*operands, **params)
             results = self.result_types(*operands, **params)
-            call = Call(platform, self.handler, results, automatic_axes.squeezed_shapes(context))
+            call = Call(platform, self.handler, results, squeezed_shapes(context))
             return self.as_output(self.native(call, *operands, **params))
 
         def split(*operands: PyTree) -> Output:
-            if not (automatic and platform):
-                return self.partition(run, *operands, **params)
             try:
-                layout = AutomaticLayout.of(context)
-                return self.partition_automatic(run, layout, *operands, **params)
+                layout = Layout.guess(context) if automatic and platform else Layout.of(operands)
+                return self.partition(run, layout, *operands, **params)
             except UnknownShardingError as error:
                 # XLA cannot shard a custom call, and would gather a sharded table for it.
                 warn_of_automatic_mesh(str(error))
-                return self.partition(self.reference, *operands, **params)
+                return self._in_pure_jax(*operands, **params)
 
         def flat(*leaves: Array) -> Arrays:
             return jax.tree.leaves(split(*tree.unflatten(leaves)))

@@ -7,7 +7,6 @@ hold the row plus one, and the others a *tag* from the hash, which spares most c
 Checkpoints hold this table, so its sizes, its hash and its layout must never change.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,10 +14,11 @@ import numpy as np
 
 from jax_embag._base import hashing
 from jax_embag._base.hashing import Words
-from jax_embag._base.types import AnyArray, Array, PyTree
+from jax_embag._base.types import AnyArray, Array, Function, PyTree
 from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import Examples, Kernel, Operands, Result
 from jax_embag._sharding import mesh as meshes
+from jax_embag._sharding.layout import Layout
 
 BUCKET_SLOTS = 16
 MAX_VOCABULARY_ROWS = 2**30
@@ -82,12 +82,10 @@ class _FindKeys(Kernel[Array]):
             return self(*operands[:2], jnp.moveaxis(operands[2], axes[2], 0)), 0
         return super().batch(operands, axes)
 
-    def partition(self, run: Callable[..., Array], *operands: Array) -> Array:
-        """Each device looks its own share of the keys up in the whole vocabulary."""
-        if not (mesh := meshes.explicit_mesh(operands)):
-            return run(*operands)
+    def partition(self, run: Function, layout: Layout, *operands: Array) -> Array:
+        """Each device looks its share of the keys up in a copy of the vocabulary."""
         spec = meshes.spec_of(operands[2])[:-1]
-        return meshes.map_shards(run, mesh, operands, [(), (), spec], [spec])[0]
+        return meshes.map_shards(run, layout.mesh, operands, [(), (), spec], [spec])[0]
 
     def examples(self, sample: Sample) -> Examples:
         keys = jnp.arange(2 * sample.ROWS, dtype=np.uint32).reshape(-1, 2)

@@ -1,16 +1,14 @@
 """Writes rows into a table, in place when it is donated."""
 
-import functools
-
 import jax.numpy as jnp
 
-from jax_embag._base.types import Array, Arrays, Function
+from jax_embag._base.types import Array, Arrays, Function, PyTree
 from jax_embag._ffi.platforms import Call
 from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import Examples, Kernel, Result
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.automatic_axes import AutomaticLayout
+from jax_embag._sharding.layout import Layout
 from jax_embag._sharding.table_sharding import Role, TableSharding
 
 
@@ -28,11 +26,19 @@ class _PutRows(Kernel[Array]):
         targets = jnp.where(valid, ids, table.shape[0])
         return table.at[targets[:, 0]].set(rows, mode="drop") if table.size else table
 
-    def partition_automatic(self, _: Function, layout: AutomaticLayout, *operands: Array) -> Array:
-        sharding = layout.table(operands[0].shape)
-        spec = sharding.spec(Role.TABLE)[: operands[0].ndim]
-        put = functools.partial(_put_own, axes=sharding.rows)
-        return meshes.map_shards(put, layout.mesh, operands, [spec, (), ((), *spec[1:])], [spec])[0]
+    def partition(self, run: Function, layout: Layout, table: Array, *rest: Array) -> Array:
+        """Every device gets all the ids, and writes the rows that lie in its shard."""
+        sharding = layout.table(table.shape, TableSharding.of(table))
+
+        def on_device(shard: Array, ids: Array, rows: Array) -> PyTree:
+            if sharding.rows:
+                first = meshes.shard_start(sharding.rows, len(shard), ids.dtype)
+                ids = jnp.where(ids < 0, -1, ids - first)
+            return run(shard, ids, rows)
+
+        spec = sharding.spec(Role.TABLE)[: table.ndim]
+        specs = [spec, (), ((), sharding.columns)]
+        return meshes.map_shards(on_device, layout.mesh, (table, *rest), specs, [spec])[0]
 
     def native(self, call: Call, table: Array, ids: Array, rows: Array) -> Arrays:
         return call(ids, table, rows, in_place=[1])
@@ -54,12 +60,4 @@ def put_rows(table: Array, ids: Array, rows: Array) -> Array:
     ids, rows = meshes.replicate((ids, rows.astype(table.dtype)))
     shape = (ids.shape[0] if rows.ndim else 1, *table.shape[1:])
     rows = rows.reshape(shape) if rows.ndim else jnp.broadcast_to(rows, shape)
-    if (sharding := TableSharding.of(table)) is None:
-        return _put_rows(table, ids, rows)
-    rows = meshes.reshard(rows, sharding.mesh, ((), sharding.columns)[: rows.ndim])
-    return sharding.map_shards(_put_own, (table, ids, rows), [table.ndim], axes=sharding.rows)[0]
-
-
-def _put_own(table: Array, ids: Array, rows: Array, *, axes: meshes.Axes) -> Array:
-    local = ids - meshes.shard_start(axes, len(table), ids.dtype)
-    return _put_rows(table, jnp.where(ids < 0, -1, local), rows)
+    return _put_rows(table, ids, rows)

@@ -5,7 +5,7 @@ copies the table, twice. On the CPU, jax 0.10.2 removes an `optimization_barrier
 so the barrier here is a custom call, which XLA cannot see through.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,11 @@ from jax.extend.core import JaxprEqn
 
 from jax_embag._base import compat
 from jax_embag._base.jit import always_jit
-from jax_embag._base.types import Array, Arrays, PyTree
+from jax_embag._base.types import Array, Arrays, Function, PyTree
 from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import Examples, Kernel, Operands, Result, batch_to_front
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.automatic_axes import AutomaticLayout
+from jax_embag._sharding.layout import Layout
 
 
 class _ReadBarrier(Kernel[Array]):
@@ -40,18 +40,12 @@ class _ReadBarrier(Kernel[Array]):
     def batch(self, operands: Operands, _: Operands) -> PyTree:
         return self(*operands), None
 
-    def partition(self, run: Callable[..., Array], *arrays: Array) -> Array:
-        """Each device waits for its own shards."""
-        if mesh := meshes.explicit_mesh(arrays):
-            return meshes.map_shards(run, mesh, arrays, [*map(meshes.spec_of, arrays)], [()])[0]
-        return run(*arrays)
-
-    def partition_automatic(
-        self, run: Callable[..., Array], layout: AutomaticLayout, *arrays: Array
-    ) -> Array:
-        """It waits for one element of each array, which costs nothing to give to every device."""
-        corners = [jax.lax.slice(x, (0,) * x.ndim, (1,) * x.ndim) for x in arrays if x.size]
-        return super().partition_automatic(run, layout, *corners or arrays)
+    def partition(self, run: Function, layout: Layout, *arrays: Array) -> Array:
+        """Each device waits for the shards that it holds."""
+        if layout.is_guessed:  # One element of each array costs nothing to give to every device.
+            corners = (jax.lax.slice(x, (0,) * x.ndim, (1,) * x.ndim) for x in arrays if x.size)
+            arrays = tuple(corners) or arrays
+        return meshes.map_shards(run, layout.mesh, arrays, [meshes.spec_of] * len(arrays), [()])[0]
 
     def examples(self, sample: Sample) -> Examples:
         yield (sample.table,), {}

@@ -3,13 +3,11 @@
 Their references store a row for every entry. The native kernels do not.
 """
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_embag._base import compat, rounding_noise
+from jax_embag._base import rounding_noise
 from jax_embag._base.norms import row_norms
 from jax_embag._base.types import Array, Arrays, Function, PyTree
 from jax_embag._ffi.platforms import Call, Work
@@ -18,31 +16,59 @@ from jax_embag._formats.gradients import SortedGrad
 from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import Examples, Kernel, Operand, Output, Result
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.automatic_axes import AutomaticLayout
+from jax_embag._sharding.layout import Layout
 from jax_embag._sharding.table_sharding import Role, TableSharding
 
 
 class RunKernel(Kernel[Output]):
-    """A kernel called as `kernel(runs, tables, constants, seed)`. Only `runs` is always given.
+    """A kernel that is called as `kernel(runs, tables, constants, seed)`.
 
-    The tables are changed in place when they are donated, and become the first results.
+    `tables` is a list of arrays with the table's height, and the last two may be None. The results
+    are the new tables, changed in place if they are donated, and then any array with a row for each
+    run.
     """
 
-    def partition_automatic(
-        self, run: Callable[..., Output], layout: AutomaticLayout, runs: SortedGrad, *rest: PyTree
+    def result_types(self, runs: SortedGrad, tables: Arrays, *_: Operand) -> list[Result]:
+        """By default a kernel gives the tables, and a row of the runs' width for each run."""
+        per_run = Result((runs.rows.size, runs.values.shape[1]), runs.values.dtype, runs.spec)
+        mesh = runs.sharding.mesh if runs.sharding else None
+        return [x._replace(mesh=mesh) for x in (*map(Result.like, tables), per_run)]
+
+    def partition(
+        self, run: Function, layout: Layout, runs: SortedGrad, tables: Arrays, *rest: Operand
     ) -> Output:
-        if not rest:
-            return super().partition_automatic(run, layout, runs)
-        sharding, results = layout.table(rest[0][0].shape), self.result_types(runs, *rest)
-        return self.as_output(on_own_rows(sharding, run, results, runs, *rest))
+        """Each device works on its shard of the tables.
+
+        On explicit axes, `sort` has left each device the runs of its own rows. On automatic axes it
+        could not, so every device gets all the runs, and passes over those of other devices.
+        """
+        sharding = runs.sharding or TableSharding(layout.mesh)
+        if tables and not runs.sharding:
+            sharding = layout.table(tables[0].shape, None)
+        shares_runs = sharding.rows and not runs.sharding
+
+        def on_device(
+            runs: SortedGrad, tables: Arrays, constants: Operand, seed: Operand
+        ) -> PyTree:
+            if seed is not None:
+                seed = _seed_of_shard(seed, sharding, tables[0].shape[0])
+            if not shares_runs:
+                return run(runs, tables, constants, seed)
+            # The rows of earlier shards wrap to large numbers, and so lie outside this one.
+            rows = runs.rows - meshes.shard_start(sharding.rows, len(tables[0]), np.uint32)
+            results = jax.tree.leaves(run(runs.replace(rows=rows), tables, constants, seed))
+            is_local = (rows < len(tables[0]))[:, None]
+            per_run = [jnp.where(is_local, x, 0) for x in results[len(tables) :]]
+            return results[: len(tables)], jax.lax.psum(per_run, sharding.rows)
+
+        types, spec = self.result_types(runs, tables, *rest), sharding.spec(Role.TABLE)
+        out_specs = [spec[: x.ndim] for x in tables]
+        out_specs += [((), sharding.columns) if shares_runs else spec] * (len(types) - len(tables))
+        results = runs.map_shards(on_device, (tables, *rest), [spec, (), ()], out_specs, sharding)
+        return self.as_output(meshes.place(results, sharding.mesh, [x.spec for x in types]))
 
     def native(
-        self,
-        call: Call,
-        runs: SortedGrad,
-        tables: Arrays = (),
-        constants: Operand = None,
-        seed: Operand = None,
+        self, call: Call, runs: SortedGrad, tables: Arrays, constants: Operand, seed: Operand
     ) -> Arrays:
         dtype = runs.values.dtype
         scale = jnp.ones((), dtype) if runs.scale is None else runs.scale
@@ -55,34 +81,33 @@ class RunKernel(Kernel[Output]):
         return call(*operands, *tables, work=work, in_place=in_place)
 
     def examples(self, sample: Sample) -> Examples:
-        return (((runs,), {}) for runs in sample.gradients)
+        return (((runs, [], None, None), {}) for runs in sample.gradients)
 
 
 class _RunNorms(RunKernel[Array]):
-    """`[R]`: the 2-norm of each run's sum, without its scales."""
+    """The 2-norm of each run's sum, without its scales, in a column for each shard of columns."""
 
-    def result_types(self, runs: SortedGrad) -> list[Result]:
-        return [Result(runs.rows.shape, runs.values.dtype)]
+    def result_types(self, runs: SortedGrad, *rest: PyTree) -> list[Result]:
+        (sums,) = super().result_types(runs, *rest)
+        shards = meshes.num_shards(sums.mesh, runs.sharding.columns) if runs.sharding else 1
+        return [sums._replace(shape=(runs.rows.size, shards))]
 
-    def reference(self, runs: SortedGrad) -> Array:
-        return row_norms(_unscaled_sums(runs), 2.0)
+    def reference(self, runs: SortedGrad, *_: PyTree) -> Array:
+        return row_norms(_unscaled_sums(runs), 2.0)[:, None]
 
 
 class _RunSums(RunKernel[Array]):
     """`[R, D]`: each run's scaled sum."""
 
-    def result_types(self, runs: SortedGrad) -> list[Result]:
-        return [row_per_run(runs)]
-
-    def reference(self, runs: SortedGrad) -> Array:
+    def reference(self, runs: SortedGrad, *_: PyTree) -> Array:
         return scaled_sums(runs)
 
 
 class _AddRuns(RunKernel[Array]):
     """`table[row] += the scaled sum + decay * table[row]`, rounded once."""
 
-    def result_types(self, runs: SortedGrad, tables: Arrays, *_: object) -> list[Result]:
-        return [Result(tables[0].shape, tables[0].dtype)]
+    def result_types(self, *operands: PyTree) -> list[Result]:
+        return super().result_types(*operands)[:1]
 
     def reference(self, runs: SortedGrad, tables: Arrays, decay: Operand, seed: Operand) -> Array:
         (table,) = tables
@@ -96,16 +121,6 @@ class _AddRuns(RunKernel[Array]):
             new = (wide + steps).astype(table.dtype)
         return scatter_rows(table, runs, new)
 
-    def partition_automatic(
-        self, _: Callable[..., Array], layout: AutomaticLayout, runs: SortedGrad, *rest: PyTree
-    ) -> Array:
-        sharding = layout.table(rest[0][0].shape)
-
-        def add(runs: SortedGrad, tables: Arrays, decay: Operand, seed: Operand) -> Array:
-            return _add_to_shard(runs, tables[0], decay, seed, sharding)
-
-        return super().partition_automatic(add, layout, runs, *rest)
-
     def examples(self, sample: Sample) -> Examples:
         weighted, of_max = sample.gradients
         yield (weighted, [sample.table], None, None), {}
@@ -118,24 +133,22 @@ _add_runs = _AddRuns("add_runs")
 
 
 def unscaled_norms(runs: SortedGrad) -> Array:
-    """`[R]`: the 2-norm of each run's sum on one device, and zeros for unused runs."""
+    """The 2-norm of each run's sum, and zeros for unused runs: `[R, the shards of columns]`."""
     # Without the scales, XLA sees that clipping and the optimizer after it make the same call.
-    return _run_norms(runs.replace(scale=None, run_scales=None))
+    return _run_norms(runs.replace(scale=None, run_scales=None), [], None, None)
 
 
 def run_norms(runs: SortedGrad) -> Array:
-    """The 2-norm of each run's scaled sum. There is a column for each shard of the columns."""
-    return runs.map_shards(_scaled_norms, (), [2])[0]
-
-
-def _scaled_norms(runs: SortedGrad) -> Array:
+    """`unscaled_norms`, of the scaled sums."""
     norms, scales = unscaled_norms(runs), runs.joint_scales()
-    return (norms if scales is None else jnp.where(runs.in_use(), norms * abs(scales), 0))[:, None]
+    if scales is None:
+        return norms
+    return jnp.where(runs.in_use()[:, None], norms * abs(scales)[..., None], 0)
 
 
 def run_sums(runs: SortedGrad) -> Array:
     """`[R, D]`: each run's scaled sum, and zeros for unused runs."""
-    return runs.map_shards(_run_sums, (), [2])[0]
+    return _run_sums(runs, [], None, None)
 
 
 def add_runs(runs: SortedGrad, table: Array, decay: Operand = None, seed: Operand = None) -> Array:
@@ -143,56 +156,16 @@ def add_runs(runs: SortedGrad, table: Array, decay: Operand = None, seed: Operan
 
     With a uint32 `seed`, 16-bit rows round stochastically. The table must have the runs' sharding.
     """
-    args = table, decay, seed
-    return runs.map_shards(_add_to_shard, args, [table.ndim], sharding=runs.sharding)[0]
-
-
-def _add_to_shard(
-    runs: SortedGrad, table: Array, decay: Operand, seed: Operand, sharding: TableSharding | None
-) -> Array:
-    if sharding and seed is not None:  # Each shard counts its rows and columns from 0.
-        if sharding.columns:
-            seed = rounding_noise.draw(seed, jax.lax.axis_index(sharding.columns))
-        seed = rounding_noise.skip_draws(
-            seed, meshes.shard_start(sharding.rows, len(table), np.uint32)
-        )
     return _add_runs(runs, [table], decay, seed)
 
 
-def on_own_rows(
-    sharding: TableSharding,
-    function: Function,
-    results: list[Result],
-    runs: SortedGrad,
-    tables: Arrays,
-    *rest: Operand,
-) -> Arrays:
-    """Calls `function(runs, tables, *rest)` on each shard of tables whose runs are not sharded.
-
-    Every device gets all the runs, and the kernels pass over those of other devices' rows. The
-    results are the new tables, and then any arrays with a row for each run.
-    """
-    leaves, tree = compat.flatten((runs, tables, *rest))
-    rows, columns = sharding.spec(Role.TABLE)
-
-    def on_shard(*shards: Array) -> Arrays:
-        runs, tables, *rest = tree.unflatten(shards)
-        # The rows of earlier shards wrap to large numbers.
-        local = runs.rows - meshes.shard_start(rows, len(tables[0]), np.uint32)
-        given = jax.tree.leaves(function(runs.replace(rows=local), tables, *rest))
-        own = local < len(tables[0])
-        per_run = (jnp.where(own, x.T, 0).T for x in given[len(tables) :])
-        return [*given[: len(tables)], *(jax.lax.psum(x, rows) for x in per_run)]
-
-    of_runs = [((), columns) if x.ndim == 2 else () for x in jax.tree.leaves(runs)]
-    of_tables = [(rows, columns)[: x.ndim] for x in tables]
-    in_specs = [*of_runs, *of_tables, *[()] * len(jax.tree.leaves(rest))]
-    out_specs = [*of_tables, *(((), columns)[: len(x.shape)] for x in results[len(tables) :])]
-    return meshes.map_shards(on_shard, sharding.mesh, leaves, in_specs, out_specs)
-
-
-def row_per_run(runs: SortedGrad) -> Result:
-    return Result((runs.rows.shape[0], runs.values.shape[1]), runs.values.dtype)
+def _seed_of_shard(seed: Array, sharding: TableSharding, height: int) -> Array:
+    """Each shard counts its rows and columns from 0, so with one seed all would round alike."""
+    if sharding.columns:
+        seed = rounding_noise.draw(seed, jax.lax.axis_index(sharding.columns))
+    if sharding.rows:
+        seed = rounding_noise.skip_draws(seed, meshes.shard_start(sharding.rows, height, np.uint32))
+    return seed
 
 
 def _unscaled_sums(runs: SortedGrad) -> Array:

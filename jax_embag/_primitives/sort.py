@@ -1,13 +1,15 @@
 """Groups a gradient's entries by row: by sorting them, or for a short table by summing them."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_embag._base import compat
-from jax_embag._base.types import Array, Arrays
+from jax_embag._base.types import Array, Arrays, Function
 from jax_embag._ffi.platforms import Call, Work, height_operand
 from jax_embag._formats import segments
 from jax_embag._formats.gradients import CooGrad, SortedGrad
@@ -15,6 +17,8 @@ from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import Examples, Kernel, Result
 from jax_embag._primitives.run_kernels import run_sums
 from jax_embag._sharding import mesh as meshes
+from jax_embag._sharding.layout import Layout
+from jax_embag._sharding.table_sharding import TableSharding
 
 # The arrays that move with the keys: `bag_ids`, `weights` and `position_in_bag`.
 Entries = Sequence[Array | None]
@@ -26,11 +30,23 @@ _MAX_COALESCED_BYTES, _COALESCED_BYTES_PER_ID = 2**20, 48
 
 
 class _Sort(Kernel[Arrays]):
-    """A stable sort by key. It gives a `SortedGrad`'s count, rows and offsets, then the entries."""
+    """A stable sort by key. It gives a `SortedGrad`'s count, rows and offsets, then the entries.
+
+    With a `sharding`, each shard keeps the runs of its rows, and their results are concatenated.
+    """
 
     multiple_results = True
 
-    def result_types(self, keys: Array, entries: Entries, *, num_rows: int) -> list[Result]:
+    def result_types(
+        self, keys: Array, entries: Entries, *, num_rows: int, sharding: TableSharding | None = None
+    ) -> list[Result]:
+        if sharding:
+            local = self.result_types(keys, entries, num_rows=sharding.rows_per_shard(num_rows))
+            shards = meshes.num_shards(sharding.mesh, sharding.rows)
+            return [
+                Result((shards * math.prod(x.shape),), x.dtype, (sharding.rows,), sharding.mesh)
+                for x in local
+            ]
         runs = jax.core.min_dim(keys.size, num_rows)
         index = [Result((), _INT32), Result((runs,), _UINT32), Result((runs + 1,), _INT32)]
         return [*index, *(Result(x.shape, x.dtype) for x in entries if x is not None)]
@@ -50,6 +66,27 @@ class _Sort(Kernel[Arrays]):
             if x is not None
         ]
         return [starts.sum(dtype=np.int32), rows, offsets, *moved]
+
+    def partition(
+        self,
+        run: Function,
+        layout: Layout,
+        *operands: Any,
+        num_rows: int,
+        sharding: TableSharding | None = None,
+    ) -> Arrays:
+        if sharding is None:
+            return super().partition(run, layout, *operands, num_rows=num_rows)
+        height = sharding.rows_per_shard(num_rows)
+
+        def on_device(keys: Array, entries: Entries) -> Arrays:
+            # The keys of earlier shards wrap to large numbers, and are dropped like later ones.
+            local = keys - meshes.shard_start(sharding.rows, height, np.uint32)
+            count, *others = run(local, entries, num_rows=height)
+            return [count[None], *others]
+
+        specs = [(sharding.rows,)] * len(self.result_types(*operands, num_rows=height))
+        return meshes.map_shards(on_device, sharding.mesh, operands, [(), ()], specs)
 
     def native(self, call: Call, keys: Array, entries: Entries, *, num_rows: int) -> Arrays:
         results = [*call.results[:3], *entries]
@@ -111,26 +148,11 @@ def sort(gradient: CooGrad, num_rows: int) -> SortedGrad:
 
 def _sorted(gradient: CooGrad, num_rows: int) -> SortedGrad:
     entries = gradient.bag_ids, gradient.weights, gradient.position_in_bag
-    present, tree = compat.flatten(entries)
-    if (sharding := gradient.sharding) is None:
-        count, rows, offsets, *moved = _sort(gradient.keys, entries, num_rows=num_rows)
-    else:
-        count, rows, offsets, *moved = sharding.map_shards(
-            _sort_own_rows,
-            (gradient.keys, entries),
-            [1] * (3 + len(present)),
-            axes=sharding.rows,
-            height=sharding.rows_per_shard(num_rows),
-        )
-    bag_ids, weights, positions = tree.unflatten(moved)
+    count, rows, offsets, *moved = _sort(
+        gradient.keys, entries, num_rows=num_rows, sharding=gradient.sharding
+    )
+    bag_ids, weights, positions = compat.flatten(entries)[1].unflatten(moved)
     index = {"count": count, "rows": rows, "offsets": offsets}
     return gradient.convert(
         SortedGrad, bag_ids=bag_ids, weights=weights, position_in_bag=positions, **index
     )
-
-
-def _sort_own_rows(keys: Array, entries: Entries, *, axes: meshes.Axes, height: int) -> Arrays:
-    # The keys of earlier shards wrap to large numbers, and are dropped like later ones.
-    local = keys - meshes.shard_start(axes, height, np.uint32)
-    count, *rest = _sort(local, entries, num_rows=height)
-    return [count[None], *rest]

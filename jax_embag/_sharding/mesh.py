@@ -1,7 +1,7 @@
 """Reads and sets how arrays lie on a mesh's explicit axes. Without such axes, it has no effect."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar, cast
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jax_embag._base.compat import flatten
 from jax_embag._base.types import (
     Array,
     ArrayLike,
@@ -26,6 +27,8 @@ Axes = tuple[str, ...]
 # Mesh axes for each leading axis of an array; its other axes are replicated. `P("x", None)` is
 # `(("x",), ())`.
 Spec = tuple[Axes, ...]
+# For each operand of a call: the spec of its arrays, or a function that gives each array's spec.
+OperandSpecs = Sequence[Spec | Callable[[Array], Spec]]
 
 Tree = TypeVar("Tree")
 
@@ -53,8 +56,8 @@ def without(axes: Axes, taken: Axes) -> Axes:
     return tuple(axis for axis in axes if axis not in taken)
 
 
-def num_shards(mesh: AbstractMesh, axes: Axes) -> int:
-    return math.prod(mesh.shape[axis] for axis in axes)
+def num_shards(mesh: AbstractMesh | None, axes: Axes) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes) if mesh else 1
 
 
 def _partition(spec: Spec) -> PartitionSpec:
@@ -65,9 +68,11 @@ def sharding_of(mesh: AbstractMesh, spec: Spec) -> NamedSharding:
     return NamedSharding(mesh, _partition(spec))
 
 
-def result_type(operand: ArrayType, shape: Shape, dtype: DTypeLike, spec: Spec) -> ArrayType:
-    """The type of a result that lies on `operand`'s mesh and varies over the same manual axes."""
-    sharding = NamedSharding(operand.sharding.mesh, _partition(spec))
+def result_type(
+    operand: ArrayType, shape: Shape, dtype: DTypeLike, spec: Spec, mesh: AbstractMesh | None = None
+) -> ArrayType:
+    """The type of a result that varies over `operand`'s manual axes, by default on its mesh."""
+    sharding = NamedSharding(mesh or operand.sharding.mesh, _partition(spec))
     changes = {"shape": shape, "dtype": np.dtype(dtype), "weak_type": False, "sharding": sharding}
     return cast(ArrayType, operand.update(**changes))
 
@@ -126,37 +131,57 @@ def full_for_rows(table: Array, value: ArrayLike, dtype: DTypeLike) -> Array:
     return reshard(numbers, explicit_mesh([table]), spec_of(table)[:1])
 
 
+def _specs_by_leaf(operands: Sequence[PyTree], specs: OperandSpecs) -> list[Spec]:
+    return [
+        (spec(leaf) if callable(spec) else spec)[: leaf.ndim]
+        for operand, spec in zip(operands, specs, strict=True)
+        for leaf in jax.tree.leaves(operand)
+    ]
+
+
+def place(operands: Sequence[PyTree], mesh: AbstractMesh | None, specs: OperandSpecs) -> PyTree:
+    """Moves each operand's arrays to that operand's spec."""
+    leaves, tree = flatten(operands)
+    pairs = zip(leaves, _specs_by_leaf(operands, specs), strict=True)
+    return tree.unflatten(reshard(leaf, mesh, spec) for leaf, spec in pairs)
+
+
 def map_shards(
     function: Function,
-    mesh: AbstractMesh,
-    arrays: Arrays,
-    in_specs: Sequence[Spec],
+    mesh: AbstractMesh | None,
+    operands: Sequence[PyTree],
+    in_specs: OperandSpecs,
     out_specs: Sequence[Spec],
 ) -> Arrays:
-    """A `shard_map` over the explicit axes, or else all axes. It gives the result's leaves.
+    """Calls `function` on each device's shards of the operands, and gives its result's leaves.
 
-    Nothing checks that the devices agree on a result whose spec says that it is replicated.
+    It is a `shard_map` over the mesh's explicit axes, or over all its axes if none is explicit.
+    Without a mesh it is one plain call. Nothing checks that the devices agree on a result whose
+    spec says that it is replicated.
     """
-    # jax 0.11.2's compiler can crash on an empty operand, so each device makes its own.
-    sent = [i for i, x in enumerate(arrays) if 0 not in x.shape]
+    if mesh is None:
+        return jax.tree.leaves(function(*operands))
+    (leaves, tree), specs = flatten(operands), _specs_by_leaf(operands, in_specs)
+    # jax 0.11.2's compiler can crash on an empty operand, so each device makes its empty shards.
+    sent = [i for i, x in enumerate(leaves) if 0 not in x.shape]
 
-    def empty(x: Array, spec: Spec) -> Array:
-        sizes = zip(x.shape, (*spec, *[()] * x.ndim), strict=False)
-        return jnp.zeros([size // num_shards(mesh, axes) for size, axes in sizes], x.dtype)
+    def empty_shard(i: int) -> Array:
+        sizes = zip(leaves[i].shape, (*specs[i], *[()] * leaves[i].ndim), strict=False)
+        return jnp.zeros([size // num_shards(mesh, axes) for size, axes in sizes], leaves[i].dtype)
 
-    def on_shard(*shards: Array) -> Arrays:
-        given, pairs = dict(zip(sent, shards, strict=True)), zip(arrays, in_specs, strict=True)
-        operands = (given[i] if i in given else empty(*x) for i, x in enumerate(pairs))
-        return tuple(jax.tree.leaves(function(*operands)))
+    def on_device(*shards: Array) -> Arrays:
+        given = dict(zip(sent, shards, strict=True))
+        local = (given[i] if i in given else empty_shard(i) for i in range(len(leaves)))
+        return jax.tree.leaves(function(*tree.unflatten(local)))
 
     return jax.shard_map(
-        on_shard,
+        on_device,
         mesh=mesh,
-        in_specs=tuple(_partition(in_specs[i]) for i in sent),
-        out_specs=tuple(map(_partition, out_specs)),
+        in_specs=tuple(_partition(specs[i]) for i in sent),
+        out_specs=[*map(_partition, out_specs)],
         axis_names=frozenset(mesh.explicit_axes or mesh.axis_names),
         check_vma=False,
-    )(*(reshard(arrays[i], mesh, in_specs[i]) for i in sent))
+    )(*(reshard(leaves[i], mesh, specs[i]) for i in sent))
 
 
 def map_parts(function: Function, *args: PyTree) -> PyTree:

@@ -2,14 +2,11 @@
 
 import dataclasses
 import enum
-from collections.abc import Hashable, Sequence
 from typing import Self
 
 from jax.sharding import AbstractMesh
 
-from jax_embag._base import compat
-from jax_embag._base.jit import always_jit
-from jax_embag._base.types import Arrays, Function, PyTree, Shaped
+from jax_embag._base.types import Shaped
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.mesh import Axes, Spec
 
@@ -26,9 +23,9 @@ class Role(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class TableSharding:
-    """The explicit mesh axes that shard a table's rows, its columns, and a lookup's bags."""
+    """The mesh axes that shard a table's rows, its columns, and a lookup's bags."""
 
-    mesh: AbstractMesh
+    mesh: AbstractMesh | None
     rows: Axes = ()
     columns: Axes = ()
     bags: Axes = ()
@@ -62,27 +59,3 @@ class TableSharding:
         if role in (Role.PER_ID, Role.PER_BAG):
             return (self.bags,)
         return self.bags, meshes.without(self.columns, self.bags)
-
-    def map_shards(
-        self, function: Function, args: PyTree, ndims: Sequence[int], /, **params: Hashable
-    ) -> Arrays:
-        """The leaves of `function(*args, **params)`, called on each device's shard of `args`.
-
-        They are sharded as the table is, and `ndims` holds their numbers of axes. Outside `jit`,
-        the program is compiled once for each `function`, so do not pass a closure.
-        """
-        return _map_shards(self, function, tuple(ndims), tuple(params.items()), args)
-
-
-@always_jit(0, 1, 2, 3)
-def _map_shards(
-    sharding: TableSharding, function: Function, ndims: Sequence[int], params: PyTree, args: PyTree
-) -> Arrays:
-    leaves, tree = compat.flatten(args)
-    return meshes.map_shards(
-        lambda *shards: function(*tree.unflatten(shards), **dict(params)),
-        sharding.mesh,
-        leaves,
-        [*map(meshes.spec_of, leaves)],
-        [sharding.spec(Role.TABLE)[:ndim] for ndim in ndims],
-    )

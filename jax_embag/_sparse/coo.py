@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_embag._base.jit import always_jit
 from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import accumulation_dtype
 from jax_embag._base.types import Array, Arrays, PyTree
@@ -89,21 +90,28 @@ def _of_dense(bags: BagCSR, gradient: Array) -> CooGrad:
     return of_rows(jnp.arange(bags.num_rows, dtype=np.uint32), touched, gradient, gradient.shape)
 
 
-def _entries_of_shard(runs: SortedGrad, *, axes: meshes.Axes, height: int) -> Arrays:
-    part = from_shard(of_runs(runs, height), axes, height)
-    bag_ids = part.bag_ids
-    if runs.offsets is None:  # Each shard has its own values, and they are concatenated.
-        bag_ids += meshes.shard_start(axes, runs.rows.size, np.int32)
-    ones = jnp.ones(part.keys.shape, part.values.dtype)
-    return part.keys, bag_ids, ones if part.weights is None else part.weights
+@always_jit(1)
+def _of_sharded_runs(runs: SortedGrad, num_rows: int) -> CooGrad:
+    assert runs.sharding is not None
+    axes, height = runs.sharding.rows, runs.sharding.rows_per_shard(num_rows)
+
+    def entries_of(shard: SortedGrad) -> Arrays:
+        part = from_shard(of_runs(shard, height), axes, height)
+        bag_ids = part.bag_ids
+        if shard.offsets is None:  # The shards' values are concatenated.
+            bag_ids += meshes.shard_start(axes, shard.rows.size, np.int32)
+        ones = jnp.ones(part.keys.shape, part.values.dtype)
+        return part.keys, bag_ids, ones if part.weights is None else part.weights
+
+    keys, bag_ids, weights = runs.map_shards(entries_of, (), (), [(axes,)] * 3)
+    entries = runs.convert(CooGrad, keys=keys, bag_ids=bag_ids, weights=weights)
+    return entries.sharded_as(runs.sharding)
 
 
 def of_runs(runs: SortedGrad, num_rows: int) -> CooGrad:
-    if sharding := runs.sharding:
-        shard = {"axes": sharding.rows, "height": sharding.rows_per_shard(num_rows)}
-        arrays = runs.map_shards(_entries_of_shard, (), [1, 1, 1], **shard)
-        entries = dict(zip(("keys", "bag_ids", "weights"), arrays, strict=True))
-        return runs.convert(CooGrad, **entries).sharded_as(sharding)
+    """The entries of a sorted gradient, with each run's scale folded into their weights."""
+    if runs.sharding:
+        return _of_sharded_runs(runs, num_rows)
     keys = coo_keys(runs.rows, runs.in_use())
     if runs.offsets is None or runs.bag_ids is None:
         bag_ids = run_of_entry = jnp.arange(keys.size, dtype=np.int32)

@@ -1,10 +1,11 @@
 """Reads and writes the rows of a table that a sorted gradient touches."""
 
-import dataclasses
+import functools
 import math
 
 import jax.numpy as jnp
 
+from jax_embag._base.jit import always_jit
 from jax_embag._base.promotion import FLOAT_TYPES
 from jax_embag._base.types import Array, DType
 from jax_embag._formats.bag_csr import BagCSR, kernel_ids
@@ -20,18 +21,30 @@ def ids(runs: SortedGrad, num_rows: int) -> Array:
 
 
 def _fitted(runs: SortedGrad, table: Array) -> SortedGrad:
-    """The runs for an array whose columns may not be split as the table's are: state by row."""
-    if not runs.sharding or not runs.sharding.columns or any(meshes.spec_of(table)[1:]):
-        return runs
-    sharding = dataclasses.replace(runs.sharding, columns=())
-    return runs.with_sums(runs.rows[:, None]).replace(sharding=sharding)  # No value is read.
+    """The runs, sharded like this array. State by row has no columns to split."""
+    has_split_columns = any(meshes.spec_of(table)[1:])
+    return runs if has_split_columns else runs.with_row_values(runs.rows[:, None])
+
+
+@always_jit(2)
+def _get_on_shards(runs: SortedGrad, table: Array, dtype: DType) -> Array:
+    runs = _fitted(runs, table)
+    return runs.map_shards(functools.partial(get, dtype=dtype), [table], [runs.spec], [runs.spec])[
+        0
+    ]
+
+
+@always_jit()
+def _put_on_shards(runs: SortedGrad, table: Array, rows: Array) -> Array:
+    runs = _fitted(runs, table)
+    (new,) = runs.map_shards(put, [table, rows], [runs.spec] * 2, [runs.spec[: table.ndim]])
+    return meshes.reshard_like(new, table)
 
 
 def get(runs: SortedGrad, table: Array, dtype: DType) -> Array:
-    """`[R, D]`, with zeros for unused runs."""
+    """The touched rows as `[R, D]`, with zeros for unused runs."""
     if runs.sharding:
-        runs = _fitted(runs, table)
-        return runs.map_shards(get, [runs.reshard(table)], [2], dtype=dtype)[0]
+        return _get_on_shards(runs, table, dtype)
     height = table.shape[0]
     flat = jnp.reshape(table, (height, math.prod(table.shape[1:])))
     if flat.dtype not in FLOAT_TYPES:
@@ -40,11 +53,9 @@ def get(runs: SortedGrad, table: Array, dtype: DType) -> Array:
 
 
 def put(runs: SortedGrad, table: Array, rows: Array) -> Array:
-    table = jnp.asarray(table)
+    """The table, with its touched rows replaced."""
     if runs.sharding:
-        runs = _fitted(runs, table)
-        (new,) = runs.map_shards(put, [*map(runs.reshard, (table, rows))], [table.ndim])
-        return meshes.reshard_like(new, table)
+        return _put_on_shards(runs, table, rows)
     return put_at(table, ids(runs, table.shape[0]), rows)
 
 

@@ -7,12 +7,35 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jax_embag._base.types import Array, PyTree
-from jax_embag._primitives import optimizer_step
+from jax_embag._base.types import Array, Arrays, PyTree
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sparse.sparse_rows import SparseRows, runs_for, with_runs
 from jax_embag.optim import _building_blocks, _leaves
 from jax_embag.optim._leaves import Leaf, Params, State, Updates
+from jax_embag.optim._step_kernel import RowStepKernel, StepKernel
+
+
+class _Adagrad(StepKernel):
+    num_states, num_constants = 1, 1
+
+    def rule(self, gradient: Array, states: Arrays, constants: Array) -> tuple[Array, Arrays]:
+        (eps,) = constants
+        squares = states[0] + gradient * gradient
+        return jnp.where(squares > 0, jax.lax.rsqrt(squares + eps), 0) * gradient, [squares]
+
+
+class _RowwiseAdagrad(RowStepKernel):
+    num_states, num_constants = 1, 2
+
+    def rule(self, squares: Array, states: Arrays, constants: Array) -> tuple[Array, Arrays]:
+        eps, width = constants
+        totals = states[0] + squares / width
+        # A row that has seen only zeros gets a factor of 0, where an eps of 0 would give NaN.
+        divisors = jnp.sqrt(totals) + eps
+        return jnp.where(divisors == 0, 0, 1 / jnp.where(divisors == 0, 1, divisors)), [totals]
+
+
+_ADAGRAD = _Adagrad("adagrad")
+_ROWWISE_ADAGRAD = _RowwiseAdagrad("rowwise_adagrad")
 
 
 def adagrad(
@@ -48,13 +71,13 @@ def adagrad(
             jax.tree.map(lambda p: jnp.full_like(p, start, _leaves.wide_type(p)), params)
         )
 
-    def rule(gradient: Leaf, squares: Array) -> tuple[Leaf, ...]:
+    def step(gradient: Leaf, squares: Array) -> tuple[Leaf, ...]:
         squares = _leaves.check_state(squares, gradient.shape, gradient)
         constants = jnp.asarray(eps, squares.dtype).reshape(1)
-        return _leaves.take_step(optimizer_step.adagrad, gradient, [squares], constants)
+        return _ADAGRAD.step(gradient, [squares], constants)
 
     def update(updates: Updates, state: State, params: Params = None) -> tuple[Updates, State]:
-        steps, squares = _leaves.map_rule(rule, updates, state.sum_of_squares)
+        steps, squares = _leaves.map_rule(step, updates, state.sum_of_squares)
         return steps, optax.ScaleByRssState(squares)
 
     return _building_blocks.in_float32_or_wider(
@@ -110,19 +133,14 @@ def rowwise_adagrad(
     def init(params: Params) -> RowwiseAdagradState:
         return RowwiseAdagradState(_leaves.map_unboxed(initial, params))
 
-    def rule(gradient: Leaf, m: Array) -> tuple[Leaf, Array]:
+    def step(gradient: Leaf, m: Array) -> tuple[Leaf, ...]:
         m = _leaves.check_state(m, gradient.shape[:1], gradient)
-        kernel, own_eps = optimizer_step.rowwise_adagrad, jnp.asarray(eps, m.dtype)
-        width, others = max(math.prod(gradient.shape[1:]), 1), tuple(range(1, gradient.ndim))
-        if not isinstance(gradient, SparseRows):
-            gradient = gradient.astype(m.dtype)
-            factors, m = kernel.rule(jnp.sum(gradient**2, axis=others) / width, m, own_eps)
-            return gradient * jnp.expand_dims(factors, others), m
-        steps, m = kernel.apply(runs_for(gradient, m).astype(m.dtype), own_eps, m, width)
-        return with_runs(gradient, steps), m
+        width = max(math.prod(gradient.shape[1:]), 1)
+        constants = jnp.stack([jnp.asarray(x, m.dtype) for x in (eps, width)])
+        return _ROWWISE_ADAGRAD.step(gradient, [m], constants)
 
     def update(updates: Updates, state: State, params: Params = None) -> tuple[Updates, State]:
-        steps, m = _leaves.map_rule(rule, updates, state.m)
+        steps, m = _leaves.map_rule(step, updates, state.m)
         return decay.update(steps, optax.EmptyState(), params)[0], RowwiseAdagradState(m)
 
     return _building_blocks.in_float32_or_wider(

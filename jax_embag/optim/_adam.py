@@ -5,10 +5,23 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jax_embag._base.types import Array, PyTree, Scalar
-from jax_embag._primitives import optimizer_step
+from jax_embag._base.types import Array, Arrays, PyTree, Scalar
 from jax_embag.optim import _building_blocks, _leaves
 from jax_embag.optim._leaves import Leaf, Params, Updates
+from jax_embag.optim._step_kernel import StepKernel
+
+
+class _Adam(StepKernel):
+    num_states, num_constants = 2, 7
+
+    def rule(self, gradient: Array, states: Arrays, constants: Array) -> tuple[Array, Arrays]:
+        b1, one_minus_b1, correction1, b2, one_minus_b2, correction2, eps = constants
+        mu = b1 * states[0] + one_minus_b1 * gradient
+        nu = b2 * states[1] + one_minus_b2 * (gradient * gradient)
+        return mu * correction1 / (jnp.sqrt(nu * correction2) + eps), [mu, nu]
+
+
+_ADAM = _Adam("adam")
 
 
 def _decay_rate(value: Scalar, name: str) -> Scalar:
@@ -71,7 +84,7 @@ def adam(
     ) -> tuple[Updates, optax.ScaleByAdamState]:
         count = optax.safe_increment(state.count)
 
-        def rule(gradient: Leaf, *moments: Array) -> tuple[Leaf, ...]:
+        def step(gradient: Leaf, *moments: Array) -> tuple[Leaf, ...]:
             mu, nu = (_leaves.check_state(x, gradient.shape, gradient) for x in moments)
 
             def wide(x: Scalar) -> Array:
@@ -79,9 +92,9 @@ def adam(
 
             terms = [(wide(b), wide(1 - b), 1 / (1 - wide(b) ** wide(count))) for b in decays]
             constants = jnp.stack([*terms[0], *terms[1], wide(epsilon)])
-            return _leaves.take_step(optimizer_step.adam, gradient, [mu, nu], constants)
+            return _ADAM.step(gradient, [mu, nu], constants)
 
-        steps, mu, nu = _leaves.map_rule(rule, updates, state.mu, state.nu)
+        steps, mu, nu = _leaves.map_rule(step, updates, state.mu, state.nu)
         return steps, optax.ScaleByAdamState(count, mu, nu)
 
     return _building_blocks.in_float32_or_wider(

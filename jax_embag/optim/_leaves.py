@@ -11,10 +11,8 @@ import optax
 from jax_embag import tree as sparse_tree
 from jax_embag._base import compat
 from jax_embag._base.promotion import accumulation_dtype, is_float
-from jax_embag._base.types import Array, Arrays, DType, Function, PyTree
-from jax_embag._primitives.optimizer_step import ElementwiseStep
+from jax_embag._base.types import Array, DType, Function, PyTree
 from jax_embag._primitives.run_kernels import run_norms
-from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse import sparse_rows
 from jax_embag._sparse.sparse_rows import SparseRows
 from jax_embag._validation.arrays import describe
@@ -70,18 +68,6 @@ def map_rule(
     results = [rule(*column) for column in columns]
     trees = [tree, *[layout] * len(states)]
     return [own.unflatten([result[i] for result in results]) for i, own in enumerate(trees)]
-
-
-def take_step(
-    kernel: ElementwiseStep, gradient: Leaf, states: Arrays, constants: Array
-) -> tuple[Leaf, ...]:
-    """Applies the kernel's rule to an array or to the touched rows. Gives the step and states."""
-    if not isinstance(gradient, SparseRows):
-        step, new = kernel.rule(gradient.astype(constants.dtype), states, constants)
-        return step, *new
-    runs = sparse_rows.runs_for(gradient, max(states, key=meshes.spec_of)).astype(constants.dtype)
-    steps, new = kernel.apply(runs, states, constants)
-    return sparse_rows.with_runs(gradient, steps), *new
 
 
 def magnitudes(leaf: Leaf) -> Array:

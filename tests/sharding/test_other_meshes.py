@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jax_embag as je
-from jax_embag._sharding import automatic_axes
+from jax_embag._sharding import layout
 from tests.sharding.support import Placement, copies, largest_buffer
 from tests.sparse.support import make_step
 from tests.support import assert_close, assert_trees_close, needs_kernels
@@ -22,7 +22,7 @@ IDS = np.random.default_rng(0).integers(0, 5000, (8, 3), "i4")
 
 @pytest.fixture(autouse=True)
 def not_yet_warned():
-    automatic_axes._warned.clear()
+    layout._warned.clear()
 
 
 def loss(table, ids):

@@ -1,8 +1,8 @@
-"""What a kernel's lowering can learn about sharding from the inputs of the whole program.
+"""Tells a kernel how its operands are sharded, on any kind of mesh.
 
-On a mesh with automatic axes, types say nothing about sharding, but the program's inputs do. A
-table is taken to be sharded like the inputs of its shape. Results never depend on that guess: if it
-is wrong, XLA moves the data.
+On explicit axes, the operands' types say so. On automatic axes they do not, so a table is taken to
+be sharded like the program's inputs of the same shape. Results never depend on that guess: if it is
+wrong, XLA moves the data.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from jax.sharding import AbstractMesh
 
 from jax_embag._base import compat
 from jax_embag._base.compat import ProgramInput
-from jax_embag._base.types import ArrayType, Shape
+from jax_embag._base.types import ArrayType, PyTree, Shape
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.table_sharding import TableSharding
 
@@ -28,6 +28,67 @@ _SMALL = 2**16
 
 class UnknownShardingError(Exception):
     """The program's inputs do not tell how an operand is sharded."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The mesh that a kernel's call is split over.
+
+    Attributes:
+        mesh: None on one device, and inside a `shard_map` over all the mesh's axes.
+        inputs: on a mesh with automatic axes, the program's inputs, from which sharding is guessed.
+    """
+
+    mesh: AbstractMesh | None
+    inputs: Sequence[ProgramInput] | None = None
+
+    @classmethod
+    def of(cls, operands: PyTree) -> Self:
+        """The layout that the operands' types give."""
+        return cls(meshes.explicit_mesh(jax.tree.leaves(operands)))
+
+    @classmethod
+    def guess(cls, context: mlir.LoweringRuleContext) -> Self:
+        """The layout of a program that XLA partitions."""
+        inputs = compat.program_inputs(context)
+        typed = [x.sharding.mesh for x in cast(Sequence[ArrayType], context.avals_in)]
+        known = [jax.sharding.get_abstract_mesh(), *typed, *(x.mesh for x in inputs)]
+        mesh = next((x for x in known if x is not None and not x.empty), None)
+        if mesh is None or _manual_axes(context) or not mesh.are_all_axes_auto:
+            raise UnknownShardingError("the mesh is not known, or only some axes are automatic")
+        return cls(cast(AbstractMesh, mesh), inputs)
+
+    @property
+    def is_guessed(self) -> bool:
+        return self.inputs is not None
+
+    def table(self, shape: Shape, typed: TableSharding | None) -> TableSharding:
+        """The sharding of a table or of its optimizer state. `typed` is what its type says."""
+        if self.inputs is None:
+            known = typed if typed and self.mesh else TableSharding(None)
+            return dataclasses.replace(known, mesh=self.mesh)
+        specs = {self._spec(x) for x in self.inputs if x.shape == shape and not x.holds_ids}
+        if len(specs) == 1 and (spec := specs.pop()) is not None:
+            if len(shape) <= 2 or not any(spec[1:]):
+                return TableSharding(self.mesh, *spec[:2])
+        elif isinstance(size := math.prod(shape), int) and size <= _SMALL:
+            return TableSharding(self.mesh)
+        raise UnknownShardingError(
+            f"the arguments of the jitted function do not tell how a table of {shape} is split"
+        )
+
+    def bag_axes(self, length: int, typed: meshes.Axes) -> meshes.Axes:
+        """The mesh axes that shard `length` bags or parts. `typed` is what the ids' type says."""
+        if self.inputs is None:
+            return typed
+        specs = [self._spec(x) for x in self.inputs if x.holds_ids]
+        axes = next((spec[0] for spec in specs if spec and spec[0]), ())
+        fits = isinstance(length, int) and length % meshes.num_shards(self.mesh, axes) == 0
+        return axes if fits else ()
+
+    def _spec(self, x: ProgramInput) -> meshes.Spec | None:
+        assert self.mesh is not None
+        return x.spec if x.mesh is None or x.mesh.shape == self.mesh.shape else None
 
 
 _warned = threading.Event()
@@ -43,46 +104,6 @@ def warn_of_automatic_mesh(reason: str) -> None:
         stacklevel=1,
     )
     _warned.set()
-
-
-@dataclasses.dataclass(frozen=True)
-class AutomaticLayout:
-    """A mesh whose axes are all automatic, and the inputs of a program that runs on it."""
-
-    mesh: AbstractMesh
-    inputs: Sequence[ProgramInput]
-
-    @classmethod
-    def of(cls, context: mlir.LoweringRuleContext) -> Self:
-        inputs = compat.program_inputs(context)
-        typed = [x.sharding.mesh for x in cast(Sequence[ArrayType], context.avals_in)]
-        known = [jax.sharding.get_abstract_mesh(), *typed, *(x.mesh for x in inputs)]
-        mesh = next((x for x in known if x is not None and not x.empty), None)
-        if mesh is None or _manual_axes(context) or not mesh.are_all_axes_auto:
-            raise UnknownShardingError("the mesh is not known, or only some axes are automatic")
-        return cls(cast(AbstractMesh, mesh), inputs)
-
-    def table(self, shape: Shape) -> TableSharding:
-        """The sharding of a table, or of an optimizer's state for one."""
-        specs = {self._spec(x) for x in self.inputs if x.shape == shape and not x.holds_ids}
-        if len(specs) == 1 and (spec := specs.pop()) is not None:
-            if len(shape) <= 2 or not any(spec[1:]):
-                return TableSharding(self.mesh, *spec[:2])
-        elif isinstance(size := math.prod(shape), int) and size <= _SMALL:
-            return TableSharding(self.mesh)
-        raise UnknownShardingError(
-            f"the arguments of the jitted function do not tell how a table of {shape} is split"
-        )
-
-    def bag_axes(self, length: int) -> meshes.Axes:
-        """The axes that shard the program's ids, if they can shard this many bags or parts."""
-        specs = [self._spec(x) for x in self.inputs if x.holds_ids]
-        axes = next((spec[0] for spec in specs if spec and spec[0]), ())
-        fits = isinstance(length, int) and length % meshes.num_shards(self.mesh, axes) == 0
-        return axes if fits else ()
-
-    def _spec(self, x: ProgramInput) -> meshes.Spec | None:
-        return x.spec if x.mesh is None or x.mesh.shape == self.mesh.shape else None
 
 
 def is_partitioned_by_xla(context: mlir.LoweringRuleContext) -> bool:
