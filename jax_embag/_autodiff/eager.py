@@ -24,7 +24,7 @@ from jax.extend.core import (
 )
 
 from jax_embag._autodiff.bad_input import Findings
-from jax_embag._base import compat, jaxprs
+from jax_embag._base import compat, jaxprs, traversal
 from jax_embag._base.jit import always_jit
 from jax_embag._base.types import Array, Arrays, PyTree
 from jax_embag._primitives.guard import guard
@@ -53,20 +53,20 @@ class _Watcher(jax.core.Trace):
 
     def process_primitive(self, primitive: Primitive, args: Arrays, params: PyTree, /) -> PyTree:
         inner = (eqn for jaxpr in jaxprs_in_params(params) for eqn in jaxpr.eqns)
-        if primitive.name in _WATCHED or any(jaxprs.contains(eqn, _WATCHED) for eqn in inner):
+        if primitive.name in _WATCHED or any(traversal.contains(eqn, _WATCHED) for eqn in inner):
             return self._traced(lambda: primitive.bind(*args, **params))
         return self.parent_trace.process_primitive(primitive, args, params)
 
     def _traced(self, operation: Callable[[], PyTree]) -> PyTree:
         def step(eqn: JaxprEqn, operands: Arrays) -> Arrays:
-            if not jaxprs.contains(eqn, _WATCHED):
+            if not traversal.contains(eqn, _WATCHED):
                 return jaxprs.rebind(eqn, operands)
             results, flag = _compiled(_Equation(_operation(eqn), eqn), operands)
             self.findings.flags += [] if flag is None else [flag]
             return results
 
         with set_current_trace(self.parent_trace):
-            return jaxprs.traced(operation, lambda program: jaxprs.interpret(program, [], step))
+            return jaxprs.traced(operation, lambda program: traversal.interpret(program, [], step))
 
     def _process_function(self, method: str, /, *args: PyTree, **params: object) -> PyTree:
         """An operation that JAX hands over as a Python function, and not yet as a program."""

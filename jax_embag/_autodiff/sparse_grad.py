@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_embag._autodiff import bad_input, casts, eager
-from jax_embag._autodiff.backward_pass import evaluate
+from jax_embag._autodiff import backward_pass, bad_input, eager
 from jax_embag._autodiff.choose_sparse import Leaf, Plan, leaves_of, make_plan
-from jax_embag._autodiff.gradient_terms import Program
+from jax_embag._autodiff.table_copies import run_without_copies
 from jax_embag._base import compat, jaxprs
 from jax_embag._base.promotion import is_float
 from jax_embag._base.types import Array, Function, PyTree, Scalar
@@ -157,13 +156,13 @@ def differentiate(
     """
     passes = functools.partial(_both_passes, function, arguments, leaves_of(arguments, sparse))
     staged = compat.is_staging()
-    outcome = jaxprs.without_dead_code(passes, casts.run) if staged else passes()
+    outcome = jaxprs.without_dead_code(passes, run_without_copies) if staged else passes()
     value, aux, results, is_bad, plan = outcome
     for message in plan.warnings:
         warnings.warn(message, stacklevel=3)
     awaited = [_to_wait_for(x) if k in plan.sparse else x for k, x in enumerate(results)]
     one = _barrier_after((value, aux, awaited)) if plan.sparse else None
-    for k, table in plan.sparse.items():
+    for k, table in plan.types.items():
         gradient = results[k].scaled(one).sharded_as(TableSharding.of(table))
         results[k] = sparse_rows.make(gradient, table.shape, table.dtype)
     return value, aux, plan.tree.unflatten(results), is_bad
@@ -178,13 +177,12 @@ def _both_passes(
     (value, pull_back, aux), found = (bad_input.run_traced if staged else eager.run)(forward)
     seed = jnp.ones_like(value)
     backward, types = jax.make_jaxpr(pull_back, return_shape=True)(seed)
-    program = Program(backward)
-    plan = make_plan(program, compat.flatten(types)[1], leaves)
+    plan = make_plan(backward, compat.flatten(types)[1], leaves)
 
     def gradients() -> list[PyTree]:
-        dense, parts = evaluate(program, list(plan.sparse), seed)
+        dense, entries = backward_pass.run(backward, [seed], plan.sparse)
         return [
-            coo.sum_parts(parts[k] or [coo.empty(x)]) if k in parts else x
+            coo.sum_parts(entries[k] or [coo.empty(x)]) if k in entries else x
             for k, x in enumerate(dense)
         ]
 

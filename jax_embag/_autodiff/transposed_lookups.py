@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Primitive
 
-from jax_embag._base.compat import Atom, type_of_atom
-from jax_embag._base.types import Array, ArrayLike
+from jax_embag._base.compat import type_of_atom
+from jax_embag._base.types import Array, ArrayLike, PyTree
 from jax_embag._formats.bag_csr import kernel_ids
 from jax_embag._formats.gradients import CooGrad
 from jax_embag._primitives.max_pool import scatter_argmax
@@ -26,20 +26,21 @@ class Lookup:
 
     Attributes:
         read: takes the operands, and gives each result's entries, all of them on every device.
-        base: an operand that the rows are added to.
+        has_base: whether the rows are added to the first operand, the *base*.
         needs_zero_base: whether the rows overwrite the base, which is a sum only if that is zero.
         fixed: whether the index is a constant, as in `table[0]`. A parameter that is read only in
             this way keeps a dense gradient.
     """
 
     read: Callable[..., list[CooGrad]]
-    base: Atom | None = None
+    has_base: bool = False
     needs_zero_base: bool = False
     fixed: bool = False
 
 
-def is_zero(atom: Atom) -> bool:
-    return isinstance(atom, Literal) and np.ndim(atom.val) == 0 and bool(atom.val == 0)
+def is_zero(constant: PyTree) -> bool:
+    """Whether it is a scalar 0 that is known while tracing."""
+    return not isinstance(constant, jax.Array) and np.ndim(constant) == 0 and bool(constant == 0)
 
 
 def recognise(eqn: JaxprEqn) -> Lookup | None:
@@ -86,7 +87,7 @@ def _scatter(eqn: JaxprEqn) -> Lookup | None:
         rows = jnp.moveaxis(rows, numbers.update_window_dims, tuple(last))
         return [coo.of_rows(ids, inside, rows, shape)]
 
-    return Lookup(read, base)
+    return Lookup(read, has_base=True)
 
 
 def _one_row(start: ArrayLike, row: Array, shape: tuple[int, ...]) -> list[CooGrad]:
@@ -104,7 +105,7 @@ def _dynamic_slice(eqn: JaxprEqn) -> Lookup | None:
         last = min(shape[0] - 1, int(jnp.iinfo(start.dtype).max))
         return _one_row(jnp.clip(start, 0, last), row, shape)
 
-    return Lookup(read, base, needs_zero_base=True, fixed=isinstance(start, Literal))
+    return Lookup(read, has_base=True, needs_zero_base=True, fixed=isinstance(start, Literal))
 
 
 def _static_slice(eqn: JaxprEqn) -> Lookup | None:
@@ -112,7 +113,8 @@ def _static_slice(eqn: JaxprEqn) -> Lookup | None:
     (operand, padding), shape = eqn.invars, type_of_atom(eqn.outvars[0]).shape
     (before, after, _), *others = eqn.params["padding_config"]
     whole_row = type_of_atom(operand).shape == (1, *shape[1:]) and not any(map(any, others))
-    if not (whole_row and is_zero(padding) and before >= 0 and after >= 0):
+    pads_zeros = isinstance(padding, Literal) and is_zero(padding.val)
+    if not (whole_row and pads_zeros and before >= 0 and after >= 0):
         return None
     return Lookup(lambda row, _: _one_row(np.uint32(before), row, shape), fixed=True)
 

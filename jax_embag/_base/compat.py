@@ -19,6 +19,8 @@ CALLS = ("call", "checkpoint", "closed_call", "eval_jaxpr", "jit", "remat2")
 
 # An operand or result of an equation.
 Atom: TypeAlias = Var | Literal
+# A jaxpr with or without its constants. Later releases have one class for both.
+Program: TypeAlias = Jaxpr | ClosedJaxpr
 
 
 class TreeDef(Protocol):
@@ -134,12 +136,12 @@ def broadcast_prefix(
     return [value for value, subtree in below for _ in jax.tree.leaves(subtree, is_leaf)]
 
 
-def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> tuple[Jaxpr, Arrays]:
-    """A jaxpr and its constants. Later releases have one class for open and closed ones."""
+def open_jaxpr(jaxpr: Program) -> tuple[Jaxpr, Arrays]:
+    """The jaxpr without its constants, and the constants."""
     return cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr)), getattr(jaxpr, "consts", ())
 
 
-def inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr | ClosedJaxpr]:
+def inner_jaxprs(eqn: JaxprEqn) -> list[Program]:
     """The programs that an equation runs on its operands. A scatter's combiner is not one."""
     params = [value for name, value in eqn.params.items() if name != "update_jaxpr"]
     flat = [x for value in params for x in (value if isinstance(value, tuple) else [value])]
@@ -158,17 +160,10 @@ def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def shard_map_like(eqn: JaxprEqn, body: Function, out_specs: PyTree) -> Function:
-    """A `shard_map` of another function, over an equation's operands and axes."""
-    params = eqn.params
-    return jax.shard_map(
-        body,
-        mesh=params["mesh"],
-        in_specs=tuple(params["in_specs"]),
-        out_specs=out_specs,
-        axis_names=params.get("newly_manual_axes") or params["manual_axes"],
-        check_vma=params["check_vma"],
-    )
+def manual_axes_of(shard_map: JaxprEqn) -> tuple[str, ...]:
+    """The mesh axes that the equation maps over, in the mesh's order."""
+    axes = shard_map.params.get("newly_manual_axes") or shard_map.params["manual_axes"]
+    return tuple(name for name in shard_map.params["mesh"].axis_names if name in axes)
 
 
 def is_staging() -> bool:

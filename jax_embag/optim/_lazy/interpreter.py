@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
-from jax_embag._base import compat, jaxprs
-from jax_embag._base.types import Array, Arrays, Function, PyTree
+from jax_embag._base import compat, jaxprs, traversal
+from jax_embag._base.compat import Program
+from jax_embag._base.traversal import Flow, Nested
+from jax_embag._base.types import Array, Function, PyTree
 from jax_embag.optim._lazy import axis_rules, elementwise_rules, flattened
 from jax_embag.optim._lazy.flattened import Joined
 from jax_embag.optim._lazy.row_values import (
@@ -48,8 +50,8 @@ def _on_values(function: Function, *values: Value) -> Value:
     return _run(jax.make_jaxpr(function)(*types), values)[0]
 
 
-def _run(program: Jaxpr | ClosedJaxpr, inputs: Values) -> Values:
-    return jaxprs.interpret(program, inputs, _step, Whole.of)
+def _run(program: Program, inputs: Values) -> Values:
+    return traversal.interpret(program, inputs, _step, Whole.of)
 
 
 def _step(eqn: JaxprEqn, operands: Values) -> Values:
@@ -69,13 +71,11 @@ def _step(eqn: JaxprEqn, operands: Values) -> Values:
     if has_rows and name == "optimization_barrier":
         return [*map(_behind_barrier, operands)]
     try:
+        nested = traversal.nested(eqn)
+        is_loop = isinstance(nested, traversal.Scan | traversal.While)
         # Even without rows, a branch may give zeros of a table's shape.
-        if (
-            name in _CONTROL_FLOW
-            and (has_rows or name == "cond")
-            and not eqn.params.get("branches_platforms")
-        ):
-            return _CONTROL_FLOW[name](eqn, operands)
+        if nested and (isinstance(nested, traversal.Cond) or (is_loop and has_rows)):
+            return _enter(nested, operands)
         if any(isinstance(x, Joined) for x in operands) and (
             found := flattened.rule(eqn, operands, _on_values)
         ):
@@ -133,91 +133,72 @@ class _Kind(NamedTuple):
             raise MixesRows
         return _Kind(self.axis or other.axis, None if other.zero is None else self.zero)
 
-    def pack(self, value: Value) -> Array:
+    def pack(self, value: Value) -> PyTree:
+        """The value as a pytree, in which form it passes through a loop or out of a branch."""
         assert not isinstance(value, Mixed)
-        if self.axis:
-            return value.take(self.axis)
-        assert isinstance(value, Whole)
-        return value.array
-
-    def unpack(self, array: Array) -> Known:
-        if self.axis:
-            return Rows(array, self.axis, self.zero)
-        return Whole.of(array) if self.zero is None else Whole(array, self.zero)
+        array = value.take(self.axis) if self.axis else _whole(value)
+        return array if self.axis is None and self.zero is None else _Packed(array, self)
 
 
-def _kinds_of(compute: Callable[[], Values]) -> list[_Kind]:
-    kinds: list[_Kind] = []
-    jax.eval_shape(lambda: kinds.extend(map(_Kind.of, compute())))
-    return kinds
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Packed:
+    array: Array
+    kind: _Kind = dataclasses.field(metadata={"static": True})
 
 
-def _pack(kinds: Sequence[_Kind], values: Values) -> Arrays:
-    return [kind.pack(value) for kind, value in zip(kinds, values, strict=True)]
-
-
-def _unpack(kinds: Sequence[_Kind], arrays: Arrays) -> Values:
-    return [kind.unpack(array) for kind, array in zip(kinds, arrays, strict=True)]
+def _unpack(given: PyTree) -> Value:
+    """The inverse of `_Kind.pack`. A value that was never packed stays as it is."""
+    if isinstance(given, _Packed):
+        axis, zero = given.kind
+        return Rows(given.array, axis, zero) if axis else Whole(given.array, zero)
+    return given if isinstance(given, Value) else Whole.of(given)
 
 
 def _whole(value: Value) -> Array:
     if _Kind.of(value).axis:
         raise MixesRows
-    return _Kind(None).pack(value)
+    return cast(Whole, value).array
 
 
-def _cond(eqn: JaxprEqn, operands: Values) -> Values:
-    branches = [functools.partial(_run, x, operands[1:]) for x in eqn.params["branches"]]
-    columns = zip(*map(_kinds_of, branches), strict=True)
-    kinds = [functools.reduce(_Kind.join, column) for column in columns]
-    packed = [lambda run=run: _pack(kinds, run()) for run in branches]
-    return _unpack(kinds, jax.lax.switch(_whole(operands[0]), packed))
+def _enter(nested: Nested, operands: Values) -> Values:
+    """Runs a loop or a `cond`. Rows may be carried or chosen, but not scanned over or stacked."""
 
+    def packed_operands(kinds: Sequence[_Kind]) -> list[PyTree]:
+        carried = iter(kinds)
+        return [
+            x
+            if flow is Flow.PLAIN
+            else next(carried).pack(x)
+            if flow is Flow.CARRIED
+            else _whole(x)
+            for x, flow in zip(operands, nested.operand_flows, strict=True)
+        ]
 
-def _carried_kinds(body: Callable[[Values], Values], first: Values) -> list[_Kind]:
-    """Kinds that fit the first carry and every later one."""
-    kinds = [_Kind(_Kind.of(x).axis) for x in first]
+    def kinds_after(body: Program, kinds: Sequence[_Kind]) -> list[_Kind]:
+        found: list[_Kind] = []
 
-    def one_round() -> Values:
-        return body(_unpack(kinds, _pack(kinds, first)))
+        def one_turn() -> None:
+            pairs = zip(packed_operands(kinds), nested.operand_flows, strict=True)
+            inputs = [_unpack(x[0] if flow is Flow.STACKED else x) for x, flow in pairs]
+            found.extend(map(_Kind.of, _run(body, inputs[nested.first_input :])))
 
-    while (joined := [*map(_Kind.join, kinds, _kinds_of(one_round))]) != kinds:
-        kinds = joined
-    return kinds
+        jax.eval_shape(one_turn)
+        return found
 
+    # The kinds of the results must fit every branch, or the first carry and every later one.
+    pairs = zip(operands, nested.operand_flows, strict=True)
+    kinds = [_Kind(_Kind.of(x).axis) for x, flow in pairs if flow is Flow.CARRIED]
+    if isinstance(nested, traversal.Cond):
+        columns = zip(*(kinds_after(body, []) for body in nested.bodies), strict=True)
+        kinds = [functools.reduce(_Kind.join, column) for column in columns]
+    else:
+        while (wider := [*map(_Kind.join, kinds, kinds_after(nested.bodies[0], kinds))]) != kinds:
+            kinds = wider
 
-def _while(eqn: JaxprEqn, operands: Values) -> Values:
-    split = eqn.params["cond_nconsts"]
-    end = split + eqn.params["body_nconsts"]
+    def run_body(program: Program, inputs: Sequence[PyTree]) -> tuple[list[PyTree], None]:
+        results = _run(program, [*map(_unpack, inputs)])
+        count = len(kinds) if any(program is body for body in nested.bodies) else 0  # a predicate
+        return [*map(_Kind.pack, kinds, results[:count]), *map(_whole, results[count:])], None
 
-    def body(carry: Values) -> Values:
-        return _run(eqn.params["body_jaxpr"], [*operands[split:end], *carry])
-
-    def goes_on(arrays: Arrays) -> Array:
-        return _whole(*_run(eqn.params["cond_jaxpr"], [*operands[:split], *_unpack(kinds, arrays)]))
-
-    kinds = _carried_kinds(body, operands[end:])
-    first = _pack(kinds, operands[end:])
-    last = jax.lax.while_loop(goes_on, lambda x: _pack(kinds, body(_unpack(kinds, x))), first)
-    return _unpack(kinds, last)
-
-
-def _scan(eqn: JaxprEqn, operands: Values) -> Values:
-    """Rows may be carried, but not scanned over or stacked."""
-    start, count = compat.scan_layout(eqn)
-    first, scanned = operands[start : start + count], [*map(_whole, operands[start + count :])]
-
-    def body(carry: Values, slices: Arrays) -> Values:
-        return _run(eqn.params["jaxpr"], [*operands[:start], *carry, *map(Whole.of, slices)])
-
-    def packed(carry: Arrays, slices: Arrays) -> tuple[Arrays, Arrays]:
-        results = body(_unpack(kinds, carry), slices)
-        return _pack(kinds, results[:count]), [*map(_whole, results[count:])]
-
-    kinds = _carried_kinds(lambda x: body(x, [y[0] for y in scanned])[:count], first)
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    last, stacked = jax.lax.scan(packed, _pack(kinds, first), scanned, **options)
-    return [*_unpack(kinds, last), *map(Whole.of, stacked)]
-
-
-_CONTROL_FLOW = {"cond": _cond, "scan": _scan, "while": _while}
+    return [*map(_unpack, nested.run(packed_operands(kinds), run_body)[0])]

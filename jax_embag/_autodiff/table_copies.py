@@ -1,0 +1,190 @@
+"""Makes lookups read the table itself, where the program has them read a copy of all of it.
+
+There are two kinds of copy. A loss may convert the table, as in `table.astype(bfloat16)`, and XLA
+cannot move that past a custom call. And the gradient of trained weights needs the table, so JAX
+makes it a result of the `cond` that looks it up, and stacks that result in a `scan`.
+
+The program is rewritten after it has been differentiated, so its gradient does not change. The
+copies are left to dead-code elimination.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from jax_embag._autodiff import converted_reads
+from jax_embag._base import jaxprs, traversal
+from jax_embag._base.compat import Program, type_of_atom
+from jax_embag._base.promotion import FLOAT_TYPES
+from jax_embag._base.traversal import Flow, Nested
+from jax_embag._base.types import Array, Arrays, PyTree
+
+_VIEWS = ("broadcast_in_dim", "copy", "pvary", "reshape", "squeeze", "stop_gradient")
+
+# The ids of the equations that lead to a place in the program, from the outermost in. The last one
+# may be that of a variable. One inner program can run in many places.
+_Path = tuple[int, ...]
+
+
+class _Origin(NamedTuple):
+    """How a value is made from another, with all its elements.
+
+    Attributes:
+        source: the variable that it is made from.
+        steps: the views, and at most one change of type, that are applied to the source.
+        scans: how many scans then stack it, once for each turn.
+        copy: the variable of the last copy on the way, if there is one.
+    """
+
+    source: _Path
+    steps: tuple[JaxprEqn, ...] = ()
+    scans: int = 0
+    copy: _Path | None = None
+
+    def is_like(self, other: "_Origin") -> bool:
+        ours, theirs = ([(x.primitive, x.params) for x in y.steps] for y in (self, other))
+        return (self.source, self.scans, ours) == (other.source, other.scans, theirs)
+
+
+# What one branch gives in the place of a value that only another branch saves.
+_FILLER = _Origin(())
+
+
+def run_without_copies(program: ClosedJaxpr) -> Arrays:
+    """Evaluates a program that has no inputs."""
+    survey = _Survey()
+    survey.use_whole(survey.follow(program, [], ()))
+    reads = {
+        path: useful
+        for path, tables in survey.reads.items()
+        if (useful := {k: x for k, x in tables.items() if x.copy not in survey.needed_copies})
+    }
+    if not reads:
+        return jaxprs.evaluate(program)
+    return [*jaxprs.without_dead_code(lambda: _Rewrite(reads).run((), program, [])[0])]
+
+
+class _Survey:
+    """Follows the origin of each value through a program.
+
+    Attributes:
+        reads: for each lookup in a copy, its tables' origins by their positions among its operands.
+        needed_copies: the copies that something other than a lookup reads. They stay in any case.
+    """
+
+    def __init__(self) -> None:
+        self.reads: dict[_Path, dict[int, _Origin]] = {}
+        self.needed_copies: set[_Path | None] = set()
+
+    def follow(
+        self, program: Program, inputs: Sequence[_Origin | None], path: _Path
+    ) -> list[_Origin | None]:
+        """The origins of the results. None stands for a value that is its own source."""
+        step = functools.partial(self._step, path)
+        return traversal.interpret(program, inputs, step, constant=lambda _: None)
+
+    def use_whole(self, origins: Sequence[_Origin | None]) -> None:
+        self.needed_copies.update(x.copy for x in origins if x)
+
+    def _step(
+        self, path: _Path, eqn: JaxprEqn, given: Sequence[_Origin | None]
+    ) -> Sequence[_Origin | None]:
+        name = eqn.primitive.name
+        if name == "empty2" or (name in _VIEWS and given[0] is _FILLER):
+            return [_FILLER]
+        sources = [_Origin((*path, id(x))) for x in eqn.invars]
+        pairs = zip(given, sources, strict=True)
+        operands = [source if x is None or x is _FILLER else x for x, source in pairs]
+        if name == "optimization_barrier":
+            return operands
+        if nested := traversal.nested(eqn):
+            return self._enter(nested, operands, path)
+        if _is_view(eqn) and not operands[0].scans:
+            return [operands[0]._replace(steps=(*operands[0].steps, eqn))]
+        if _converts(eqn):
+            origin = operands[0]
+            if origin.scans or any(map(_converts, origin.steps)):
+                self.use_whole(operands)
+                origin = sources[0]
+            return [origin._replace(steps=(*origin.steps, eqn), copy=(*path, id(eqn.outvars[0])))]
+        tables = [k for k in converted_reads.table_positions(eqn) if not operands[k].scans]
+        self.use_whole([x for k, x in enumerate(operands) if k not in tables])
+        if copied := {k: operands[k] for k in tables if operands[k].copy}:
+            self.reads[*path, id(eqn)] = copied
+        return [None] * len(eqn.outvars)
+
+    def _enter(self, nested: Nested, operands: list[_Origin], path: _Path) -> list[_Origin | None]:
+        inside = (*path, id(nested.eqn))
+
+        def going_in(origin: _Origin, flow: Flow) -> _Origin | None:
+            if flow is Flow.STACKED and origin.scans:
+                return origin._replace(scans=origin.scans - 1)
+            if flow is Flow.PLAIN:
+                return origin
+            self.use_whole([origin])
+            return None
+
+        def coming_out(k: int, *of_bodies: _Origin | None) -> _Origin | None:
+            flow, origins = nested.result_flows[k], [x for x in of_bodies if x is not _FILLER]
+            first = origins[0] if origins else None
+            if (
+                flow in (Flow.CARRIED, Flow.SHARDED)
+                or first is None
+                or first.source[: len(inside)] == inside
+                or not all(x and x.is_like(first) for x in origins)
+            ):
+                self.use_whole(origins)
+                return None
+            if flow is Flow.PLAIN:
+                return first
+            scans = first.scans + (flow is Flow.STACKED)
+            return first._replace(scans=scans, copy=(*path, id(nested.eqn.outvars[k])))
+
+        inputs = [*map(going_in, operands, nested.operand_flows)][nested.first_input :]
+        results = [self.follow(body, inputs, inside) for body in nested.bodies]
+        return [*map(coming_out, range(len(nested.result_flows)), *results)]
+
+
+class _Rewrite:
+    """Runs a program, and has the lookups in `reads` read their tables' sources."""
+
+    def __init__(self, reads: dict[_Path, dict[int, _Origin]]) -> None:
+        self._reads = reads
+        self._around_reads = {path[:end] for path in reads for end in range(len(path))}
+        self._arrays: dict[_Path, Array] = {}
+
+    def run(self, path: _Path, program: Program, inputs: Arrays) -> tuple[Arrays, None]:
+        return traversal.interpret(program, inputs, functools.partial(self._step, path)), None
+
+    def _step(self, path: _Path, eqn: JaxprEqn, operands: list[Array]) -> PyTree:
+        self._arrays.update(zip([(*path, id(x)) for x in eqn.invars], operands, strict=True))
+        here = (*path, id(eqn))
+        if here in self._around_reads and (nested := traversal.nested(eqn)):
+            return nested.run(operands, functools.partial(self.run, here))[0]
+        if here not in self._reads:
+            return jaxprs.rebind(eqn, operands)
+        for k, origin in self._reads[here].items():
+            operands[k] = self._arrays[origin.source]
+            for view in filter(_is_view, origin.steps):
+                with jaxprs.context_of(view):
+                    (operands[k],) = jaxprs.rebind(view, [operands[k]])
+        return converted_reads.look_up(eqn, operands)
+
+
+def _is_view(eqn: JaxprEqn) -> bool:
+    """Whether the result holds the elements of the one operand, each once."""
+    if eqn.primitive.name not in (*_VIEWS, "convert_element_type") or len(eqn.invars) != 1:
+        return False
+    before, after = type_of_atom(eqn.invars[0]), type_of_atom(eqn.outvars[0])
+    return (before.size, before.dtype) == (after.size, after.dtype)
+
+
+def _converts(eqn: JaxprEqn) -> bool:
+    """Whether it turns an array of one float type into another."""
+    if eqn.primitive.name != "convert_element_type" or _is_view(eqn):
+        return False
+    before, after = type_of_atom(eqn.invars[0]), type_of_atom(eqn.outvars[0])
+    floats = before.dtype in FLOAT_TYPES and after.dtype in FLOAT_TYPES
+    return floats and before.sharding == after.sharding and after.ndim > 0
