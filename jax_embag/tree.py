@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 import jax
 
 from jax_embag._base.types import Array, Function, PyTree
-from jax_embag._sparse import sparse_rows
+from jax_embag._sparse import coo, sparse_rows
 from jax_embag._sparse.sparse_rows import SparseRows
 
 __all__ = ["leaves", "map", "map_with_path", "pmean", "psum"]
@@ -18,7 +18,7 @@ def _stopping_at_sparse(is_leaf: _IsLeaf) -> Callable[[PyTree], bool]:
 
 
 def map(f: Function, tree: PyTree, *rest: PyTree, is_leaf: _IsLeaf = None) -> PyTree:
-    """`jax.tree.map`, which gives `f` each `SparseRows` whole.
+    """`jax.tree.map`, except that `f` gets each `SparseRows` as one leaf.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -31,7 +31,7 @@ def map(f: Function, tree: PyTree, *rest: PyTree, is_leaf: _IsLeaf = None) -> Py
 
 
 def map_with_path(f: Function, tree: PyTree, *rest: PyTree, is_leaf: _IsLeaf = None) -> PyTree:
-    """`jax.tree.map_with_path`, which gives `f` each `SparseRows` whole, with its table's path."""
+    """`jax.tree.map_with_path`, except that `f` gets each `SparseRows` as one leaf."""
     return jax.tree.map_with_path(f, tree, *rest, is_leaf=_stopping_at_sparse(is_leaf))
 
 
@@ -41,7 +41,7 @@ def leaves(tree: PyTree, is_leaf: _IsLeaf = None) -> list[Array | SparseRows]:
 
 
 def psum(tree: PyTree, axis_name: Hashable) -> PyTree:
-    """`jax.lax.psum`. For a `SparseRows` the devices exchange ids and cotangents, and no table.
+    """`jax.lax.psum`. For a `SparseRows`, the devices exchange only ids and cotangents.
 
     Args:
         tree: any pytree of arrays and `SparseRows`.
@@ -51,13 +51,14 @@ def psum(tree: PyTree, axis_name: Hashable) -> PyTree:
 
     def total(leaf: Array | SparseRows) -> PyTree:
         if isinstance(leaf, SparseRows):
-            return sparse_rows.sum_over_devices(leaf, axes)
+            entries = coo.sum_over_devices(sparse_rows.coo_of(leaf), axes)
+            return sparse_rows.with_runs(leaf, entries)
         return jax.lax.psum(leaf, axes)
 
     return map(total, tree)
 
 
 def pmean(tree: PyTree, axis_name: Hashable) -> PyTree:
-    """`jax.lax.pmean`, as `psum` is `jax.lax.psum`."""
+    """`jax.lax.pmean`: the result of `psum`, divided by the size of the axis."""
     count = jax.lax.axis_size(axis_name)
     return map(lambda total: total / count, psum(tree, axis_name))

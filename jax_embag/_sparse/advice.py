@@ -1,4 +1,7 @@
-"""What a user reads when code takes a `SparseRows` for an array. Most such errors are JAX's."""
+"""The advice that a user reads when code treats a `SparseRows` as an array.
+
+JAX raises most such errors itself, so the advice is put into the reprs that its messages quote.
+"""
 
 from typing import NoReturn
 
@@ -22,7 +25,7 @@ class DenseGradientWarning(UserWarning):
 
 
 class Advising(type):
-    """A metaclass. When a map's trees differ, JAX's error quotes nothing but their classes."""
+    """Adds the advice to a class's repr, which JAX quotes when the trees of a map do not match."""
 
     def __repr__(cls) -> str:
         return f"{super().__repr__()} ({ADVICE})"
@@ -32,7 +35,7 @@ def refuse(*_: object, **__: object) -> NoReturn:
     raise TypeError(f"{ADVICE}.")
 
 
-_KIND = define_prng_impl(
+_KEY_TYPE = define_prng_impl(
     key_shape=(1,),
     seed=refuse,
     split=refuse,
@@ -45,11 +48,11 @@ _KIND = define_prng_impl(
 
 @always_jit()
 def new_key() -> Array:
-    """A leaf that makes arithmetic on all the private leaves raise, inside JAX, Flax or Equinox.
+    """Returns a leaf that raises if JAX, Flax or Equinox does arithmetic on the private leaves.
 
-    A random key is the only public kind of array that passes through every transformation but
-    allows no arithmetic. JAX's error quotes the key's type, whose name is our advice. Its one
-    axis, of length 1, shows which axes `vmap` and `scan` have added before it or after it.
+    The leaf is a random key, the only public kind of array that passes through every transformation
+    but allows no arithmetic. JAX's error quotes the key's type, whose name is our advice. The key
+    has the shape `(1,)`, so any other axis on it was added by `vmap` or `scan`.
     """
-    key: Array = jax.random.wrap_key_data(jnp.zeros((1, 1), np.uint32), impl=_KIND)
+    key: Array = jax.random.wrap_key_data(jnp.zeros((1, 1), np.uint32), impl=_KEY_TYPE)
     return key

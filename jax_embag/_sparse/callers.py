@@ -1,9 +1,9 @@
 """Reads the call stack to tell who is flattening a `SparseRows`.
 
-JAX's transformations need its private leaves: ids, cotangents and factors. Anyone else takes leaves
-for the gradient's elements, and would compute a wrong number from those. JAX asks both through one
-method, so only the stack tells them apart. A true leaf is no way out: it would break the results of
-`vmap`, `scan` and `all_gather`.
+JAX's transformations need the private leaves: ids, cotangents and factors. Other code assumes that
+leaves are the gradient's elements, and would compute a wrong result from the private ones. Both
+kinds of caller arrive through the same method, so only the stack tells them apart. Making
+`SparseRows` a pytree leaf would not do: `vmap`, `scan` and `all_gather` could not return it.
 """
 
 import enum
@@ -17,46 +17,53 @@ import jax
 import jax.numpy as jnp
 
 _TREE_UTIL = "jax._src.tree_util"
-# The functions in `tree_util` that flatten. Under other frames, `jit`'s C++ dispatch does.
+# The functions in `tree_util` that flatten. If none of them is the caller, JAX's C++ code is
+# flattening, as it does when `jit` dispatches.
 _FLATTEN = {
     *("tree_flatten", "tree_flatten_with_path", "tree_leaves", "tree_structure"),
-    *("tree_map", "<listcomp>"),  # for a map's further trees
+    *("tree_map", "<listcomp>"),  # The comprehension flattens a map's other trees.
 }
-# These modules, and one function, work for whoever called them.
+# These modules, and one function, flatten on behalf of their caller, so we look past their frames.
 _HELPERS = {
     *(_TREE_UTIL, "jax._src.tree", "jax._src.flatten_util", "jax_embag.tree"),
     *("equinox._filters", "equinox.internal._omega", "equinox._tree.tree_equal"),
 }
-# These get the private leaves. They only move them, or fail on the key leaf.
+# These libraries get the private leaves. They only move leaves around, or else fail on the key
+# leaf with our advice.
 _LIBRARIES = (
     *("jax._src.", "jax_embag.", "equinox."),
     *("flax.core.", "flax.jax_utils", "flax.linen.", "flax.nnx."),
 )
-# The exceptions: these would add up the keys too, fail on an assertion, or hand the leaves out.
+# These parts of the libraries are refused. In order: the collectives would add up the ids, SciPy's
+# solvers would fail on an assertion, and NNX would hand the private leaves to the user.
 _REFUSED = re.compile(
     r"jax._src.lax.parallel.\w*p(sum|mean|max|min)|jax._src.scipy|flax.nnx.graphlib._flatten_pytree"
 )
-# A user may hand these to a library, as in `jax.jit(ravel_pytree)`.
+# A user may pass these helpers to a library, as in `jax.jit(ravel_pytree)`. The stack then shows
+# the library as the caller, although the leaves go to the user.
 _HANDED_OVER = {"all", "leaves", "map", "map_with_path", "ravel_pytree", "reduce"}
 
 
 class Wants(enum.Enum):
-    """What a caller is after."""
+    """What the caller that flattens a `SparseRows` will do with the leaves."""
 
-    PRIVATE_LEAVES = enum.auto()
-    # The rest do not know a `SparseRows`, but the next three can be served without a dense array.
-    ZEROS = enum.auto()  # `zeros_like` of each leaf, as in `optax.set_to_zero`
-    FINITENESS = enum.auto()  # the test in `optax.apply_if_finite`
-    BRANCH = enum.auto()  # a result of the `cond` in that and in optax's other conditions
-    STRUCTURE = enum.auto()
-    PATHS = enum.auto()
-    MAP = enum.auto()
-    LEAVES = enum.auto()
-    REFUSED = enum.auto()  # see `_REFUSED`
+    PRIVATE_LEAVES = enum.auto()  # It only moves them, as JAX's transformations do.
+    # All the other callers expect an array. The next three can be served without a dense one.
+    ZEROS = enum.auto()  # It maps `zeros_like` over them, as `optax.set_to_zero` does.
+    FINITENESS = enum.auto()  # It is the test in `optax.apply_if_finite`.
+    BRANCH = enum.auto()  # It returns them from the `cond` in one of optax's conditional wrappers.
+    STRUCTURE = enum.auto()  # It is `jax.tree.structure`, which ignores them.
+    PATHS = enum.auto()  # It pairs them with their paths.
+    MAP = enum.auto()  # It maps some other function over them.
+    LEAVES = enum.auto()  # It uses them in any other way.
+    REFUSED = enum.auto()  # It matches `_REFUSED`.
 
 
 def wants() -> Wants:
-    """Only the methods that JAX calls to flatten may call this."""
+    """Classifies the code that is flattening a `SparseRows`.
+
+    It counts frames, so it must be called directly by the method that JAX calls to flatten.
+    """
     start = sys._getframe(2)
     helpers, caller = _skip(start, _is_helper)
     flattens = _module(start) == _TREE_UTIL and _name(start) in _FLATTEN
@@ -75,10 +82,10 @@ def wants() -> Wants:
 
 
 def warn(warning: Warning) -> None:
-    """Warns at the line that used the helpers to flatten or unflatten a `SparseRows`."""
-    own, start = _skip(sys._getframe(), lambda x: _module(x).startswith("jax_embag._sparse."))
+    """Warns, and points at the line that called `jax.tree.map` or another of the helpers."""
+    ours, start = _skip(sys._getframe(), lambda x: _module(x).startswith("jax_embag._sparse."))
     helpers, _ = _skip(start, _is_helper)
-    warnings.warn(warning, stacklevel=1 + len(own) + len(helpers))
+    warnings.warn(warning, stacklevel=1 + len(ours) + len(helpers))
 
 
 def _is_helper(frame: FrameType) -> bool:
@@ -86,7 +93,10 @@ def _is_helper(frame: FrameType) -> bool:
 
 
 def _is_library(caller: FrameType, helper: FrameType) -> bool:
-    """Whether a library called the helper for its own ends. If so, its code names the helper."""
+    """Whether a library flattens for itself, as opposed to running a helper that a user passed it.
+
+    A library that calls a helper for itself has the helper's name in its code.
+    """
     if not _module(caller).startswith(_LIBRARIES):
         return False
     name = _name(helper)
@@ -95,6 +105,7 @@ def _is_library(caller: FrameType, helper: FrameType) -> bool:
 
 
 def _is_condition(frame: FrameType) -> bool:
+    """Whether the frame is the update of a conditional wrapper, such as `apply_if_finite`."""
     in_module = _module(frame) == "optax.transforms._conditionality"
     return in_module and _name(frame) in ("update", "update_fn")
 
@@ -108,7 +119,7 @@ def _of_map(function: object, caller: FrameType) -> Wants:
 
 
 def _skip(frame: FrameType, test: Callable[[FrameType], bool]) -> tuple[list[FrameType], FrameType]:
-    """This frame and its callers while they pass the test, and the frame beyond them."""
+    """Walks up the stack while frames pass the test. Returns those frames and the next one."""
     skipped = []
     while test(frame) and frame.f_back:
         skipped.append(frame)

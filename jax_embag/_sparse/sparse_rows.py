@@ -1,6 +1,8 @@
-"""`SparseRows`, and the functions through which the optimizers reach its private parts."""
+"""`SparseRows`, and the functions that build one or read its private fields.
 
-import dataclasses
+No other module touches those fields.
+"""
+
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -30,30 +32,18 @@ from jax_embag._primitives.read_barrier import wait_if_used
 from jax_embag._primitives.sort import sort
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.table_sharding import TableSharding
-from jax_embag._sparse import advice, callers, coo, touched_rows
+from jax_embag._sparse import advice, callers, coo, dense_leaf, touched_rows
 from jax_embag._sparse.callers import Wants
+from jax_embag._sparse.dense_leaf import OneLeaf
 from jax_embag._validation import known_values
 from jax_embag._validation.arrays import as_floats, as_integers, describe, is_traced
 from jax_embag._validation.scalars import float_type, integer
 
 Gradient = CooGrad | SortedGrad
 _KEYS = tuple(map(jax.tree_util.GetAttrKey, ("_key", "_gradient", "_seed")))
-# From this many elements on, making a gradient dense for a caller gives a warning.
-_LARGE = 100_000
-
-
-@dataclasses.dataclass(frozen=True)
-class _OneLeaf:
-    """Stands for the dense array, and unflattens to whatever has replaced that leaf."""
-
-    warning: Warning | None = dataclasses.field(default=None, compare=False)
-
-    def __repr__(self) -> str:
-        return advice.ADVICE
-
-
-# What `tree_flatten` leaves for `tree_unflatten`: the table's type, or the result if it is known.
-_Static: TypeAlias = "tuple[Shape, DType] | _OneLeaf | SparseRows"
+# What `tree_flatten` hands to `tree_unflatten`. It is the table's shape and type if the private
+# leaves were given out, and the finished result if no leaf was.
+_Static: TypeAlias = "tuple[Shape, DType] | OneLeaf | SparseRows"
 
 
 class _FusedDecay(NamedTuple):
@@ -71,8 +61,8 @@ class SparseRows(metaclass=advice.Advising):
     It is a pytree, so it passes through `jit`, `scan` and `vmap`. Other code that flattens it, such
     as `jax.tree.map`, gets `todense()` or an error. To keep it sparse, map over gradients with
     `jax_embag.tree.map`, and use its operators: `a + b`, `a - b`, `-a`, `scalar * a`, `a / scalar`,
-    and `table + a`, which has the table's type and works in place if that is donated. Nothing
-    broadcasts. It is not meant for checkpoints.
+    and `table + a`, which has the table's type and works in place if the table is donated. The
+    operators do not broadcast. A `SparseRows` is not meant to be saved in a checkpoint.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -83,17 +73,17 @@ class SparseRows(metaclass=advice.Advising):
     """
 
     __slots__ = ("_dtype", "_fused_decay", "_gradient", "_is_zero", "_key", "_seed", "_shape")
-    __array_ufunc__ = None  # so that NumPy leaves `array + a` to this class
+    __array_ufunc__ = None  # Makes NumPy hand `array + sparse` to `__radd__`.
 
-    _key: Array  # from `advice.new_key`
+    _key: Array  # Makes arithmetic on the leaves raise; see `advice.new_key`.
     _gradient: Gradient
-    _seed: Array | None  # for stochastic rounding
+    _seed: Array | None  # If set, `table + update` rounds stochastically with this seed.
     _shape: Shape
     _dtype: DType
     # Lets `table + update` apply weight decay in the same kernel. It is not part of the pytree,
     # because a leaf that held the table would make `jit` copy it.
     _fused_decay: _FusedDecay | None
-    _is_zero: bool  # Lets `table + update` skip a frozen table. Flattening drops it too.
+    _is_zero: bool  # Lets `table + update` skip a frozen table. It is not in the pytree either.
 
     def __init__(self, *_: object, **__: object) -> None:
         raise TypeError("To make a SparseRows, use SparseRows.from_rows or sparse_grad.")
@@ -102,14 +92,14 @@ class SparseRows(metaclass=advice.Advising):
     def from_rows(
         cls, indices: ArrayInput, values: ArrayInput, shape: Sequence[int]
     ) -> "SparseRows":
-        """Zeros of `shape`, with `values[i]` added to row `indices[i]`.
+        """Makes zeros of `shape`, with `values[i]` added to row `indices[i]`.
 
         Args:
             indices: ids of any shape, which may repeat. The id `shape[0]` is padding, as in
                 `rows()`. Any other id outside the table raises if it is known, and is printed on
                 stderr and left out if it is traced.
             values: floats, `[*indices.shape, *shape[1:]]`.
-            shape: the table's.
+            shape: the table's shape.
         """
         if not isinstance(shape, Sequence) or not shape:
             raise TypeError(f"shape must be a tuple that starts with the rows, but got {shape!r}.")
@@ -130,7 +120,7 @@ class SparseRows(metaclass=advice.Advising):
 
     @property
     def shape(self) -> Shape:
-        """The table's, after the leading axes of a stack from `scan` or `vmap`."""
+        """The table's shape, preceded by any axes along which `scan` or `vmap` stacked it."""
         return (*self._stack_shape, *self._shape)
 
     @property
@@ -145,18 +135,18 @@ class SparseRows(metaclass=advice.Advising):
 
     @property
     def dtype(self) -> DType:
-        """The table's type. Inside, sums stay in at least float32 until they are read."""
+        """The table's type. The values are held in at least float32 until they are read."""
         return self._dtype
 
     def todense(self) -> Array:
-        """The array that this stands for."""
+        """Returns the dense array, which is as large as the table."""
         if self._stack_shape:
             return jax.vmap(SparseRows.todense)(meshes.replicate(self))
         runs, zeros = runs_of(self), jnp.zeros(self._shape, self._dtype)
         return run_kernels.add_runs(runs, runs.reshard(zeros))
 
     def rows(self) -> tuple[Array, Array]:
-        """The touched rows' ids, rising, and their summed values.
+        """Returns the ids of the touched rows in ascending order, and each row's summed values.
 
         Both are padded to a length that follows from shapes alone: the ids with the table's height,
         and the values with zeros.
@@ -166,10 +156,10 @@ class SparseRows(metaclass=advice.Advising):
         return rows_of(self, None)
 
     def astype(self, dtype: DTypeLike) -> "SparseRows":
-        """The same for a table of another float type. Sums are rounded only when they are read."""
+        """Changes `dtype` to another float type. Values are rounded to it when they are read."""
         if self._stack_shape:
             return jax.vmap(functools.partial(SparseRows.astype, dtype=dtype))(self)
-        return make(_checked_gradient(self), self._shape, float_type(dtype, "dtype"), self._seed)
+        return make(gradient_of(self), self._shape, float_type(dtype, "dtype"), self._seed)
 
     def sum(self, axis: int | None = None) -> "SparseRows":
         """Adds up gradients that `scan` or `vmap` stacked. `axis` must be 0."""
@@ -182,11 +172,11 @@ class SparseRows(metaclass=advice.Advising):
         if len(self._stack_shape) > 1:
             return jax.vmap(functools.partial(SparseRows.sum, axis=0), in_axes=1)(stack)
         seed = None if self._seed is None else self._seed.sum(dtype=np.uint32)
-        gradient = coo.sum_stacked(jax.vmap(_coo_of)(stack))
+        gradient = coo.sum_stacked(jax.vmap(coo_of)(stack))
         return make(gradient, self._shape, self._dtype, seed)
 
     def __add__(self, other: Any) -> Any:
-        if type(other) is int and other == 0:  # where Python's `sum` starts
+        if type(other) is int and other == 0:  # Python's `sum` starts from 0.
             return self
         if not isinstance(other, SparseRows):
             other = float(other) if type(other) is int else other
@@ -200,7 +190,7 @@ class SparseRows(metaclass=advice.Advising):
             return jax.vmap(SparseRows.__add__)(self, other)
         if not isinstance(other, SparseRows):
             return self._added_to(other)
-        gradient = coo.sum_parts([_coo_of(self), _coo_of(other)])
+        gradient = coo.sum_parts([coo_of(self), coo_of(other)])
         seed = other._seed if self._seed is None else self._seed
         return make(gradient, self._shape, common_type([self._dtype, other._dtype]), seed)
 
@@ -229,7 +219,7 @@ class SparseRows(metaclass=advice.Advising):
         raise TypeError(f"{self} is not an array. To get one, use todense().")
 
     def __eq__(self, other: object) -> bool:
-        """Without the refusal, `a == 0` would be one False where an array gives a mask."""
+        """Refuses `a == 0`, which would give a single False where the caller expects a mask."""
         if isinstance(other, int | float | np.generic | np.ndarray | Array):
             advice.refuse()
         return self is other
@@ -249,16 +239,16 @@ class SparseRows(metaclass=advice.Advising):
 
     def _flatten(self, wanted: Wants) -> tuple[Sequence[PyTree], _Static]:
         match wanted:
+            case Wants.BRANCH if isinstance(self._key, Array):
+                return _summed(self)._flatten(Wants.PRIVATE_LEAVES)
             case Wants.PRIVATE_LEAVES | Wants.BRANCH:
-                is_result = wanted is Wants.BRANCH and isinstance(self._key, Array)
-                own = _summed(self) if is_result else self
-                return (own._key, own._gradient, own._seed), (own._shape, own._dtype)
+                return (self._key, self._gradient, self._seed), (self._shape, self._dtype)
             case Wants.ZEROS:
                 return (), _zeros_like(self)
             case Wants.FINITENESS:
-                return [self.rows()[1]], _OneLeaf()
+                return [self.rows()[1]], OneLeaf()
             case Wants.STRUCTURE:
-                return [0], _OneLeaf()
+                return [0], OneLeaf()
             case Wants.REFUSED:
                 advice.refuse()
             case Wants.PATHS:
@@ -266,30 +256,29 @@ class SparseRows(metaclass=advice.Advising):
                     f"{self} has no leaf at its table's path. Use je.tree.map_with_path, or put "
                     "the optimizer inside je.optim.lazy."
                 )
-        dense = self._as_one_leaf()
-        warning = None if isinstance(dense, jax.ShapeDtypeStruct) else self._warning()
-        if wanted is Wants.MAP and is_traced(dense):  # A map to labels leaves it as dead code.
-            return [dense], _OneLeaf(warning)
-        if warning:
-            callers.warn(warning)
-        return [dense], _OneLeaf()
+        if isinstance(self._key, jax.ShapeDtypeStruct):
+            return [jax.ShapeDtypeStruct(self.shape, self._dtype)], OneLeaf()
+        if not isinstance(self._key, Array):  # The leaves are placeholders, such as shardings.
+            advice.refuse()
+        _require_unrounded(self)
+        return dense_leaf.flatten(self.todense(), repr(self), for_map=wanted is Wants.MAP)
 
     @classmethod
     def tree_unflatten(cls, static: _Static, children: Sequence[PyTree]) -> PyTree:
         if isinstance(static, SparseRows):
             return static
-        if isinstance(static, _OneLeaf):
-            if static.warning and not isinstance(children[0], str | int):
-                callers.warn(static.warning)
-            return children[0]
+        if isinstance(static, OneLeaf):
+            return static.unflatten(children[0])
         self = object.__new__(cls)
         self._key, self._gradient, self._seed = children
         self._shape, self._dtype = static
-        self._fused_decay, self._is_zero = None, False
+        self._fused_decay = None
+        self._is_zero = False
         return self
 
     @property
     def _stack_shape(self) -> Shape:
+        """The axes that `scan` or `vmap` have added, which come before the key's axis of 1."""
         shape: Shape = getattr(self._key, "shape", (1,))
         if shape[-1:] != (1,):
             raise ValueError(
@@ -297,22 +286,6 @@ class SparseRows(metaclass=advice.Advising):
                 "todense() first."
             )
         return shape[:-1]
-
-    def _as_one_leaf(self) -> Array | jax.ShapeDtypeStruct:
-        if isinstance(self._key, jax.ShapeDtypeStruct):
-            return jax.ShapeDtypeStruct(self.shape, self._dtype)
-        if not isinstance(self._key, Array):  # It holds shardings, say, or other placeholders.
-            advice.refuse()
-        _require_unrounded(self)
-        return self.todense()
-
-    def _warning(self) -> Warning | None:
-        if isinstance(self.size, int) and self.size < _LARGE:
-            return None
-        return advice.DenseGradientWarning(
-            f"{self} was made dense for code that takes its leaves for arrays. The result is "
-            f"correct, but costs the whole table. A {advice.ADVICE}."
-        )
 
     def _added_to(self, table: Array) -> Array:
         if self._is_zero:
@@ -338,8 +311,10 @@ class SparseRows(metaclass=advice.Advising):
         return jnp.asarray(value, accumulation_dtype(self._dtype))
 
     def _with_scale(self, change: Callable[[Array], Array]) -> "SparseRows":
+        """Applies `change` to the scalar that multiplies all the values. No row is read."""
+
         def changed(gradient: Form) -> Form:
-            assert gradient.scale is not None  # `make` sees to that.
+            assert gradient.scale is not None  # `make` gives every gradient a scale.
             return gradient.replace(scale=change(gradient.scale))
 
         if (fused := self._fused_decay) is not None:
@@ -348,6 +323,7 @@ class SparseRows(metaclass=advice.Advising):
 
 
 def _changed(sparse: SparseRows, **fields: object) -> SparseRows:
+    """Returns a copy with these private fields replaced."""
     result = object.__new__(SparseRows)
     for name in SparseRows.__slots__:
         setattr(result, name, fields.get(name, getattr(sparse, name)))
@@ -363,16 +339,20 @@ def _require_unrounded(sparse: SparseRows) -> None:
 
 
 def _summed(sparse: SparseRows) -> SparseRows:
-    """The same value with a stored row for each run: one structure for every optimizer's update."""
+    """Returns the same value, stored as one summed row for each run.
+
+    The branches of a `cond` must return equal pytree structures, and every update has this form.
+    """
     _require_unrounded(sparse)
     runs = runs_of(sparse)
     return as_update(with_runs(sparse, runs.with_sums(run_kernels.run_sums(runs))))
 
 
 def _zeros_like(sparse: SparseRows) -> SparseRows:
-    """Touches no row, and has the same structure, so that a `cond` may return either.
+    """Returns zeros with the pytree structure of `sparse`, so that a `cond` may return either.
 
-    A traced scale stays. It makes a write wait for the table's reads, or XLA would copy the table.
+    A traced scale is kept, because it makes the write into the table wait for the table's reads.
+    Without that order, XLA would copy the table.
     """
     zeros = jax.tree.map(jnp.zeros_like, sparse)
     if is_traced(scale := sparse._gradient.scale):
@@ -380,23 +360,13 @@ def _zeros_like(sparse: SparseRows) -> SparseRows:
     return _changed(zeros, _is_zero=True)
 
 
-def _checked_gradient(sparse: SparseRows) -> Gradient:
-    require_single(sparse)
-    return sparse._gradient
-
-
-def _coo_of(sparse: SparseRows) -> CooGrad:
-    gradient = _checked_gradient(sparse)
-    return gradient if isinstance(gradient, CooGrad) else coo.of_runs(gradient, sparse._shape[0])
-
-
 def make(gradient: Gradient, shape: Shape, dtype: DType, seed: Array | None = None) -> SparseRows:
+    """Wraps the gradient of a table that has this shape and type."""
     gradient = gradient.astype(accumulation_dtype(dtype))
-    gradient = gradient.scaled(1) if gradient.scale is None else gradient
-    sparse = object.__new__(SparseRows)
-    sparse._key, sparse._is_zero = advice.new_key(), False
-    sparse._gradient, sparse._seed, sparse._fused_decay = gradient, seed, None
-    sparse._shape, sparse._dtype = shape, dtype
+    if gradient.scale is None:
+        gradient = gradient.scaled(1)
+    children = advice.new_key(), gradient, seed
+    sparse: SparseRows = SparseRows.tree_unflatten((shape, dtype), children)
     return sparse
 
 
@@ -405,86 +375,79 @@ def of_rows(ids: Array, rows: Array, shape: Shape) -> SparseRows:
     return make(coo.of_rows(ids, (ids >= 0) & (ids < shape[0]), rows, shape), shape, rows.dtype)
 
 
-def require_single(sparse: SparseRows) -> None:
+def gradient_of(sparse: SparseRows) -> Gradient:
+    """Returns the stored entries, sorted or not. A stack from `vmap` or `scan` is refused."""
     if sparse._stack_shape:
         raise ValueError(
             f"{sparse} is a stack of gradients from vmap or scan. Add them up with sum(0), or use "
             "them inside vmap."
         )
+    return sparse._gradient
+
+
+def coo_of(sparse: SparseRows) -> CooGrad:
+    gradient = gradient_of(sparse)
+    return gradient if isinstance(gradient, CooGrad) else coo.of_runs(gradient, sparse._shape[0])
 
 
 def runs_of(sparse: SparseRows) -> SortedGrad:
-    """Sorts the entries, unless that has been done."""
-    gradient = _checked_gradient(sparse)
+    """Returns the entries sorted by row. It sorts them only if they are not sorted yet."""
+    gradient = gradient_of(sparse)
     return gradient if isinstance(gradient, SortedGrad) else sort(gradient, sparse._shape[0])
 
 
 def runs_for(sparse: SparseRows, table: Array) -> SortedGrad:
-    """The runs, sharded like this table or state.
+    """Returns the runs, sharded like `table`, which is a parameter or its optimizer state.
 
     A state with one number for each row has no columns, so the gradient's column sharding is kept.
     """
-    current, sharding = sparse._gradient.sharding, TableSharding.of(table)
-    if (
-        current
-        and jnp.ndim(table) < len(sparse._shape)
-        and current.rows == (sharding.rows if sharding else ())
-    ):
-        sharding = current
-    return _runs_sharded_as(sparse, sharding)
+    current, wanted = sparse._gradient.sharding, TableSharding.of(table)
+    has_no_columns = jnp.ndim(table) < len(sparse._shape)
+    if current and has_no_columns and current.rows == (wanted.rows if wanted else ()):
+        return runs_of(sparse)
+    return _runs_sharded_as(sparse, wanted)
 
 
 def _runs_sharded_as(sparse: SparseRows, sharding: TableSharding | None) -> SortedGrad:
     if sparse._gradient.sharding == sharding:
         return runs_of(sparse)
-    return sort(_coo_of(sparse).sharded_as(sharding), sparse._shape[0])
+    return sort(coo_of(sparse).sharded_as(sharding), sparse._shape[0])
 
 
 def rows_of(sparse: SparseRows, sharding: TableSharding | None) -> tuple[Array, Array]:
-    """`sparse.rows()`. The values keep the columns of `sharding`, which must not split rows."""
+    """`sparse.rows()`, with the values' columns split as `sharding` says. It may not split rows."""
     runs = _runs_sharded_as(sparse, sharding)
     values = run_kernels.run_sums(runs).reshape(runs.rows.size, *sparse._shape[1:])
     return touched_rows.ids(runs, sparse._shape[0]), values.astype(sparse._dtype)
 
 
-def with_runs(sparse: SparseRows, runs: SortedGrad) -> SparseRows:
+def with_runs(sparse: SparseRows, runs: Gradient) -> SparseRows:
+    """Returns a `SparseRows` for the same table that holds other entries, sorted or not."""
     return make(runs, sparse._shape, sparse._dtype, sparse._seed)
 
 
-def with_read_barrier(sparse: SparseRows, barrier: Array) -> SparseRows:
-    """The same value, whose addition to a table waits for a `read_barrier`."""
-    return make(
-        _checked_gradient(sparse).scaled(barrier), sparse._shape, sparse._dtype, sparse._seed
-    )
-
-
-def sum_over_devices(sparse: SparseRows, axes: meshes.Axes) -> SparseRows:
-    return make(
-        coo.sum_over_devices(_coo_of(sparse), axes), sparse._shape, sparse._dtype, sparse._seed
-    )
-
-
 def presorted(sparse: SparseRows) -> SparseRows:
-    """The same value, sorted, so that its later users need not sort it again."""
+    """Returns the same value with its entries sorted, so that later readers share one sort."""
     return _changed(sparse, _gradient=runs_of(sparse))
 
 
 def as_update(sparse: SparseRows) -> SparseRows:
-    """The same value, read as float32 if it was float16, which has no steps below 3e-8."""
+    """Changes a `dtype` of float16 to float32, because float16 rounds steps below 3e-8 to zero."""
     return _changed(sparse, _dtype=np.dtype(np.float32)) if sparse._dtype == np.float16 else sparse
 
 
 def with_seed(sparse: SparseRows, seed: Array) -> SparseRows:
-    require_single(sparse)
-    return _changed(sparse, _seed=seed)
+    """Returns the same value, which rounds stochastically when it is added to a 16-bit table."""
+    return _changed(sparse, _gradient=gradient_of(sparse), _seed=seed)
 
 
 def with_decay(sparse: SparseRows, table: Array, rate: Scalar) -> SparseRows:
-    """Adds `rate` times the table's touched rows.
+    """Returns `sparse` plus `rate` times the touched rows of `table`, which is weight decay.
 
-    The result stores a row for each run. Adding it to that same table takes the fused path instead,
-    so `jit` computes those rows only if something else reads them. They come from the old table,
-    and the fused write must then wait for them.
+    The result holds that value in two forms. Adding it to this same table uses the fused form, in
+    which one kernel decays and updates each row. Any other use reads the decayed rows that are
+    computed here, and `jit` drops them if there is no such use. If there is, they read the old
+    table, so `wait_if_used` makes the fused write wait for them.
     """
     runs = runs_for(sparse, table)
     rate = jnp.asarray(rate, runs.values.dtype)

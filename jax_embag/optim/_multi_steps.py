@@ -86,9 +86,7 @@ def multi_steps(
         is_last = state.mini_step == count - 1
         steps, inner_state = _if_last(is_last, step, state.inner_opt_state)
         one = read_barrier(state.mini_step, *jax.tree.leaves(held))
-        steps = sparse_tree.map(
-            lambda x: sparse_rows.with_read_barrier(x, one) if _leaves.is_sparse(x) else x, steps
-        )
+        steps = sparse_tree.map(lambda step: _waiting_for(one, step), steps)
         return steps, state._replace(
             mini_step=(state.mini_step + 1) % count,
             gradient_step=jnp.where(
@@ -145,6 +143,13 @@ def _mean(held: PyTree, like: Leaf, count: int) -> Leaf:
         return (_held_rows.total(held, like.shape) / count).astype(like.dtype)
     total = held.values if isinstance(held, HeldRows) else held
     return _leaves.narrowed(total / count, like)
+
+
+def _waiting_for(barrier: Array, step: Leaf) -> Leaf:
+    """Returns the same step, whose addition to a table waits for a `read_barrier`."""
+    if not isinstance(step, SparseRows):
+        return step
+    return sparse_rows.with_runs(step, sparse_rows.gradient_of(step).scaled(barrier))
 
 
 def _of_same_type(new: Array, old: Array) -> Array:
