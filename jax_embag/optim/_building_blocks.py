@@ -14,14 +14,15 @@ from jax_embag._sparse import sparse_rows
 from jax_embag._validation import scalars
 from jax_embag._validation.arrays import is_traced
 from jax_embag._validation.scalars import Number
-from jax_embag.optim import _leaves
+from jax_embag.optim import _checks, _leaves
 from jax_embag.optim._leaves import Leaf, Params, State, Updates
 
 
 def hyperparameter(value: Number, name: str, *, is_decay: bool = False) -> Number | float:
-    """Refuses what `optax.inject_hyperparams` has spoilt by rounding it to the parameters' type.
+    """Checks a hyperparameter, and refuses one that has been rounded to too coarse a type.
 
-    In float16, 1e-8 becomes 0. In bfloat16, a decay of 0.999 becomes 1.
+    `optax.inject_hyperparams` rounds to the parameters' type. In float16, an eps of 1e-8 becomes 0.
+    In bfloat16, a decay of 0.999 becomes 1.
     """
     too_narrow = (jnp.float16, jnp.bfloat16) if is_decay else (jnp.float16,)
     if isinstance(value, Array) and value.dtype in too_narrow:
@@ -33,7 +34,7 @@ def hyperparameter(value: Number, name: str, *, is_decay: bool = False) -> Numbe
 
 
 def in_float32_or_wider(*parts: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Runs one part, or a chain of several, on widened gradients, and rounds the updates once."""
+    """Chains the parts, runs them in at least float32, and rounds the updates once at the end."""
     inner = parts[0] if len(parts) == 1 else optax.chain(*parts)
 
     def update(
@@ -46,7 +47,7 @@ def in_float32_or_wider(*parts: optax.GradientTransformation) -> optax.GradientT
 
 
 def scale_by_rate(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-    """`optax.scale_by_learning_rate`, with its state."""
+    """`optax.scale_by_learning_rate`, with the same state, for `SparseRows` leaves too."""
     is_scalar = isinstance(learning_rate, Array | np.ndarray | Real)
     if not (callable(learning_rate) or (is_scalar and np.ndim(learning_rate) == 0)):
         raise TypeError(f"learning_rate must be a number or a schedule, but got {learning_rate!r}.")
@@ -61,7 +62,10 @@ def scale_by_rate(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransf
 
 
 def add_decay(weight_decay: Scalar, mask: PyTree = None) -> optax.GradientTransformation:
-    """Adds `weight_decay` times each parameter that the mask allows, or times its touched rows."""
+    """Adds `weight_decay` times the parameter to each update that the mask selects.
+
+    A `SparseRows` update gets the decay of its touched rows only.
+    """
     weight_decay = hyperparameter(weight_decay, "weight_decay")
 
     def decayed(step: Leaf, param: Array, decays: bool | Array) -> Leaf:
@@ -69,14 +73,14 @@ def add_decay(weight_decay: Scalar, mask: PyTree = None) -> optax.GradientTransf
             return step
         rate = weight_decay * decays if is_traced(decays) else weight_decay
         if isinstance(step, sparse_rows.SparseRows):
-            _leaves.check_param(param, step)
+            _checks.check_param(param, step)
             return sparse_rows.with_decay(step, param, rate)
         return step + jnp.asarray(rate, step.dtype) * jnp.asarray(param, step.dtype)
 
     def update(updates: Updates, state: State, params: Params = None) -> tuple[Updates, State]:
         if isinstance(weight_decay, float) and weight_decay == 0:
             return updates, state
-        _leaves.require_params(params, "weight_decay")
+        _checks.require_params(params, "weight_decay")
         steps, tree = compat.flatten(updates, is_leaf=_leaves.is_sparse)
         flags = compat.broadcast_prefix(_as_tree(mask, params), params)
         return tree.unflatten(map(decayed, steps, tree.flatten_up_to(params), flags)), state
@@ -86,7 +90,8 @@ def add_decay(weight_decay: Scalar, mask: PyTree = None) -> optax.GradientTransf
 
 
 def _as_tree(mask: PyTree, params: Params) -> PyTree:
-    """A mask may be a function. An Equinox module of flags is callable too, but is a tree."""
+    """Returns the mask as a tree prefix of flags, calling it first if it is a function."""
+    # An Equinox module that holds flags is callable too, but its leaves are not.
     if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
         return mask(params)
     return True if mask is None else mask

@@ -10,13 +10,9 @@ from jax_embag._base.jit import always_jit
 from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import accumulation_dtype
 from jax_embag._base.types import AnyArray, Array, ArrayInput
-from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._ops import bag_setup
-from jax_embag._primitives.run_kernels import add_runs
-from jax_embag._primitives.sort import sort
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sharding.table_sharding import TableSharding
-from jax_embag._sparse import coo
+from jax_embag._sparse import sparse_rows
 from jax_embag._validation import bag_arguments
 from jax_embag._validation.arrays import as_floats, as_integers, as_reals, describe
 from jax_embag._validation.options import Options, check_options
@@ -50,8 +46,8 @@ def wngrad_update(
         seq_b += Σ grad² / (seq_b + eps)
 
     Args:
-        param: a float array of any shape. The new one and `update` keep its type.
-        seq_b: the accumulator, with one element. The new one is at least float32.
+        param: a float array of any shape. The new `param` and `update` have its type.
+        seq_b: the accumulator, with one element. The new `seq_b` is at least float32.
         grad: shaped like `param`.
         lr: the rate, with one element.
         eps: added to `seq_b` before dividing.
@@ -64,7 +60,7 @@ def wngrad_update(
     """
     param = as_floats(param, "param")
     grad = _as_gradient(grad, param.shape, "the shape of param")
-    return _dense(param, _one(seq_b, "seq_b"), grad, _one(lr, "lr"), _eps(eps))
+    return _dense(param, _one_number(seq_b, "seq_b"), grad, _one_number(lr, "lr"), _eps(eps))
 
 
 def sparse_wngrad_update(
@@ -88,7 +84,7 @@ def sparse_wngrad_update(
 
     Args:
         param: a float array `[V, ...]`.
-        seq_b: the accumulator, with one element. The new one is at least float32.
+        seq_b: the accumulator, with one element. The new `seq_b` is at least float32.
         indices: ids of any shape.
         grad: `[*indices.shape, *param.shape[1:]]`.
         lr: the rate, with one element.
@@ -110,11 +106,11 @@ def sparse_wngrad_update(
     grad = _as_gradient(grad, ids.shape + param.shape[1:], "a row of param for each id")
     check_limits(num_rows=param.shape[0], width=math.prod(param.shape[1:]))
     bag_arguments.check_ids(ids, param.shape[0], options)
-    scalars = _one(seq_b, "seq_b"), _one(lr, "lr"), _eps(eps)
+    scalars = _one_number(seq_b, "seq_b"), _one_number(lr, "lr"), _eps(eps)
     return _sparse(param, ids, grad, *scalars, options)
 
 
-def _one(value: ArrayInput, name: str) -> AnyArray | float:
+def _one_number(value: ArrayInput, name: str) -> AnyArray | float:
     if isinstance(value, int | float):
         return float(value)
     array = as_reals(value, name)
@@ -124,7 +120,7 @@ def _one(value: ArrayInput, name: str) -> AnyArray | float:
 
 
 def _eps(eps: float) -> AnyArray | float:
-    return _one(hyperparameter(eps, "eps"), "eps")
+    return _one_number(hyperparameter(eps, "eps"), "eps")
 
 
 def _as_gradient(value: ArrayInput, shape: tuple[int, ...], meaning: str) -> AnyArray:
@@ -135,17 +131,16 @@ def _as_gradient(value: ArrayInput, shape: tuple[int, ...], meaning: str) -> Any
 
 
 def _widen(param: Array, grad: Array, *scalars: Array) -> list[Array]:
-    """The gradient, then the scalars without axes, in the type that the step is computed in."""
+    """Converts the gradient and the scalars to the step's type, and the scalars to shape `()`."""
     strong = (x.dtype for x in (param, grad, *scalars) if not jax.typeof(x).weak_type)
     wide = accumulation_dtype(param.dtype, *strong)
     return [grad.astype(wide), *(jnp.asarray(x, wide).reshape(()) for x in scalars)]
 
 
 def _like_accumulator(value: Array, seq_b: Array) -> Array:
-    weak = jax.typeof(seq_b).weak_type
-    return value.astype(value.dtype if weak else accumulation_dtype(seq_b.dtype)).reshape(
-        jnp.shape(seq_b)
-    )
+    """Gives a result the shape of `seq_b`, and also its widened type unless that type is weak."""
+    dtype = value.dtype if jax.typeof(seq_b).weak_type else accumulation_dtype(seq_b.dtype)
+    return value.astype(dtype).reshape(jnp.shape(seq_b))
 
 
 @always_jit()
@@ -170,15 +165,8 @@ def _sparse(
     bags = bag_setup.rows_to_write(ids, param.shape[0], options)
     valid = bags.valid_mask()
     grad = jnp.where(valid, grad.reshape(ids.size, math.prod(param.shape[1:])), 0)
+    # Without a valid id there is no growth. The `where` avoids 0 / 0 if b is 0 as well.
     growth = jnp.sum(grad * (grad / jnp.where(valid.any(), b, 1)))
-    param = _add_rows(bags, param, lr / (b + eps) * grad)
+    # The addition sums the steps of equal ids first and in order, so each row is rounded once.
+    param += sparse_rows.of_rows(bags.ids, lr / (b + eps) * grad, param.shape)
     return SparseWngradUpdate(param, _like_accumulator(b + growth, seq_b))
-
-
-def _add_rows(bags: BagCSR, param: Array, steps: Array) -> Array:
-    if param.size == 0 or steps.size == 0:
-        return param
-    # The steps of equal ids are summed first and in order, so that each row is rounded once.
-    added = coo.of_rows(bags.ids, bags.valid_mask(), steps, param.shape)
-    added = added.replace(sharding=TableSharding.of(param))
-    return add_runs(sort(added, param.shape[0]).astype(accumulation_dtype(param.dtype)), param)

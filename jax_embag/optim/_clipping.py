@@ -1,4 +1,4 @@
-"""The norm of a whole gradient, and clipping by it."""
+"""The norm of all the gradients together, and clipping by that norm."""
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,7 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
 
         update = g * min(1, max_norm / global_norm(g))
 
-    Unlike optax's, it leaves a zero at zero when the norm is NaN.
+    If the norm is NaN, elements that were zero stay zero, where optax would make them NaN.
 
     Args:
         max_norm: the largest norm that passes unchanged.

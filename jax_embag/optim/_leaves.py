@@ -6,7 +6,6 @@ from typing import TypeAlias, TypeGuard
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from jax_embag import tree as sparse_tree
 from jax_embag._base import compat
@@ -29,20 +28,15 @@ def is_sparse(node: object) -> TypeGuard[SparseRows]:
 
 
 def is_flax_box(node: object) -> bool:
-    """Whether Flax has wrapped an array with its sharding, which fits no state of another shape."""
+    """Whether the node is a Flax wrapper that holds an array and metadata, such as its sharding."""
     return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
 
 
-def as_transformation(tx: PyTree) -> optax.GradientTransformationExtraArgs:
-    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
-        raise TypeError(
-            f"tx must be an optax transformation, such as optax.adam(0.01), but got {tx!r}."
-        )
-    return optax.with_extra_args_support(tx)
-
-
 def map_unboxed(function: Function, params: Params) -> PyTree:
-    """Maps over the parameters, and leaves Flax's boxes out of the result."""
+    """Maps over the parameters, and leaves Flax's boxes out of the result.
+
+    A box records its parameter's sharding, which would be wrong for a state of another shape.
+    """
 
     def inside(box: PyTree) -> PyTree:
         arrays = jax.tree.leaves(box)
@@ -52,6 +46,7 @@ def map_unboxed(function: Function, params: Params) -> PyTree:
 
 
 def presorted(tree: PyTree) -> PyTree:
+    """Sorts the entries of each `SparseRows`, so that later readers share one sort."""
     return sparse_tree.map(
         lambda leaf: sparse_rows.presorted(leaf) if is_sparse(leaf) else leaf, tree
     )
@@ -60,18 +55,21 @@ def presorted(tree: PyTree) -> PyTree:
 def map_rule(
     rule: Callable[..., tuple[Leaf, ...]], updates: PyTree, *states: PyTree
 ) -> list[PyTree]:
-    """Maps `rule(gradient, *states) -> (step, *states)`. The states may lack Flax's boxes."""
+    """Calls `rule(gradient, *states) -> (step, *states)` on each leaf, and returns a tree for each.
+
+    The gradients may be inside Flax's boxes even if the states are not.
+    """
     gradients, tree = compat.flatten(updates, is_leaf=is_sparse)
     layout = compat.flatten(states[0])[1]
     layout.flatten_up_to(updates)  # Raises if the state is another model's.
     columns = zip(gradients, *map(layout.flatten_up_to, states), strict=True)
     results = [rule(*column) for column in columns]
     trees = [tree, *[layout] * len(states)]
-    return [own.unflatten([result[i] for result in results]) for i, own in enumerate(trees)]
+    return [each.unflatten([result[i] for result in results]) for i, each in enumerate(trees)]
 
 
 def magnitudes(leaf: Leaf) -> Array:
-    """Numbers whose squares add up to the leaf's: its elements, or its rows' norms."""
+    """Returns an array with the leaf's sum of squares: the leaf, or its touched rows' norms."""
     return run_norms(sparse_rows.runs_of(leaf)) if is_sparse(leaf) else jnp.asarray(leaf)
 
 
@@ -81,7 +79,7 @@ def type_of(leaf: Leaf) -> DType:
 
 
 def wide_type(leaf: Leaf) -> DType:
-    """The type of a leaf's state and arithmetic."""
+    """The type of a leaf's optimizer state and arithmetic: float32, or float64 for float64."""
     return accumulation_dtype(type_of(leaf))
 
 
@@ -96,20 +94,8 @@ def check_state(stored: Array, shape: tuple[int, ...], gradient: Leaf) -> Array:
     return state
 
 
-def require_params(params: Params, purpose: str) -> None:
-    if params is None:
-        raise ValueError(f"{purpose} needs the parameters. Call update(grads, state, params).")
-
-
-def check_param(param: Array, gradient: SparseRows) -> None:
-    if jnp.shape(param) != gradient.shape:
-        raise ValueError(
-            f"A parameter has shape {jnp.shape(param)}, but its gradient is {gradient}."
-        )
-
-
 def widened(leaf: Leaf) -> Leaf:
-    """The leaf in at least float32. A `SparseRows` already holds its values so."""
+    """Converts an array to at least float32. A `SparseRows` is that wide inside already."""
     if is_sparse(leaf):
         return leaf
     if not is_float(type_of(leaf)):
@@ -121,14 +107,14 @@ def widened(leaf: Leaf) -> Leaf:
 
 
 def keeping_zeros(scaled: Leaf, gradient: Leaf) -> Leaf:
-    """Keeps zero gradients at zero when a bad id has made their shared scale factor NaN."""
+    """Restores the zeros of `gradient` in `scaled`, where a bad id has made the scale NaN."""
     if isinstance(scaled, SparseRows):
         return scaled
     return jnp.where((gradient == 0) & jnp.isnan(scaled), 0, scaled)
 
 
 def narrowed(step: Leaf, gradient: Leaf) -> Leaf:
-    """The step in its gradient's type, except in float16, where steps below 3e-8 would be lost."""
+    """Rounds a step to its gradient's type, except float16, which loses steps below 3e-8."""
     if isinstance(step, SparseRows):
         return sparse_rows.as_update(step)
     return step if type_of(gradient) == np.float16 else step.astype(type_of(gradient))

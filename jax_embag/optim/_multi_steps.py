@@ -1,4 +1,4 @@
-"""`multi_steps`: accumulates micro-batches' gradients at the cost of their ids."""
+"""`multi_steps`: accumulates gradients at a cost that grows with the ids, not with the table."""
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax_embag._sparse import sparse_rows
 from jax_embag._sparse.sparse_rows import SparseRows
 from jax_embag._validation.arrays import describe, is_traced
 from jax_embag._validation.scalars import integer
-from jax_embag.optim import _held_rows, _leaves
+from jax_embag.optim import _checks, _held_rows, _leaves
 from jax_embag.optim._held_rows import HeldRows
 from jax_embag.optim._leaves import Leaf, Params, State, Updates
 
@@ -36,7 +36,7 @@ def multi_steps(
         every_k: the number of micro-batches in a step.
         max_ids: a bound on the length of one micro-batch's `gradient.rows()[0]`, which is its
             number of ids, padding included. It is a number, or a tree prefix of the parameters with
-            None for those whose gradients are arrays.
+            None for the parameters whose gradients are arrays.
 
     Returns:
         An `optax.GradientTransformation`. Its state is an `optax.MultiStepsState`, with a
@@ -53,7 +53,8 @@ def multi_steps(
         [0. 0. 0.]
         [-2.  0. -2.]
     """
-    inner, count = _leaves.as_transformation(tx), integer(every_k, "every_k", least=1)
+    inner = _checks.as_transformation(tx)
+    count = integer(every_k, "every_k", least=1)
     if count > _MAX_STEPS:
         raise ValueError(f"every_k is {count}, but at most {_MAX_STEPS} is supported.")
     max_ids = jax.tree.map(lambda limit: integer(limit, "max_ids", least=1), max_ids)
@@ -72,9 +73,9 @@ def multi_steps(
         old, layout = compat.flatten(state.acc_grads, is_leaf=lambda x: isinstance(x, HeldRows))
         held = []
         limits = compat.broadcast_prefix(max_ids, updates, _leaves.is_sparse)
-        for path, g, own, limit in zip(paths, gradients, old, limits, strict=True):
-            _check(f"The gradient{jax.tree_util.keystr(path)}", g, own, limit, count)
-            held.append(_added(own, g, state.mini_step, limit))
+        for path, gradient, before, limit in zip(paths, gradients, old, limits, strict=True):
+            _check(f"The gradient{jax.tree_util.keystr(path)}", gradient, before, limit, count)
+            held.append(_added(before, gradient, state.mini_step, limit))
 
         def step(inner_state: State) -> tuple[Updates, State]:
             means = tree.unflatten(
@@ -85,8 +86,9 @@ def multi_steps(
 
         is_last = state.mini_step == count - 1
         steps, inner_state = _if_last(is_last, step, state.inner_opt_state)
-        one = read_barrier(state.mini_step, *jax.tree.leaves(held))
-        steps = sparse_tree.map(lambda step: _waiting_for(one, step), steps)
+        # The gradients come from reads of the tables. Unless the writes wait, XLA copies a table.
+        barrier = read_barrier(state.mini_step, *jax.tree.leaves(held))
+        steps = sparse_tree.map(lambda leaf: _waiting_for(barrier, leaf), steps)
         return steps, state._replace(
             mini_step=(state.mini_step + 1) % count,
             gradient_step=jnp.where(
@@ -129,7 +131,10 @@ def _check(
 
 
 def _added(held: PyTree, gradient: Leaf, mini_step: Array, limit: PyTree) -> PyTree:
-    """The first micro-batch of a step overwrites what is held, so a NaN lasts for one step only."""
+    """Adds a micro-batch's gradient to `held`, which is an array or a `HeldRows`.
+
+    The first micro-batch of a step overwrites the old values, so a NaN spoils only one step.
+    """
     if not isinstance(held, HeldRows):
         return jnp.where(mini_step == 0, 0, held) + jnp.asarray(gradient, held.dtype)
     if not isinstance(gradient, SparseRows):
@@ -140,7 +145,7 @@ def _added(held: PyTree, gradient: Leaf, mini_step: Array, limit: PyTree) -> PyT
 
 def _mean(held: PyTree, like: Leaf, count: int) -> Leaf:
     if isinstance(like, SparseRows):
-        return (_held_rows.total(held, like.shape) / count).astype(like.dtype)
+        return (sparse_rows.of_rows(held.ids, held.values, like.shape) / count).astype(like.dtype)
     total = held.values if isinstance(held, HeldRows) else held
     return _leaves.narrowed(total / count, like)
 
@@ -158,7 +163,10 @@ def _of_same_type(new: Array, old: Array) -> Array:
 
 
 def _zeros(like: Array) -> Array:
-    """An update may have a row for each id. XLA would clear those slowly, on small pages."""
+    """`jnp.zeros_like`, except that a large matrix is cleared by a kernel, on huge pages.
+
+    An update can have a row for each id, and XLA would clear so many rows slowly, on small pages.
+    """
     is_large = like.ndim == 2 and like.size >= 2**20 and is_float(like.dtype)
     if not is_large or not jax.sharding.get_abstract_mesh().empty or meshes.explicit_mesh([like]):
         return jnp.zeros_like(like)
@@ -166,9 +174,9 @@ def _zeros(like: Array) -> Array:
 
 
 def _if_last(is_last: Array, step: Function, state: State) -> tuple[Updates, State]:
-    """`step(state)`, or else updates of zero and the state as it is.
+    """Returns `step(state)` if `is_last`, and otherwise zero updates and the unchanged state.
 
-    It is a loop that runs once or not at all, because on a GPU XLA copies the state for a `cond`.
+    It uses a loop that runs once or not at all, because on a GPU XLA copies the state for a `cond`.
     """
     if not is_traced(is_last) and is_last:
         steps, new = step(state)

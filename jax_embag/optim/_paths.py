@@ -1,4 +1,4 @@
-"""Matches an optimizer's state, and a user's tree, with the parameters, by their paths."""
+"""Uses pytree paths to match the parameters with an optimizer's state, or with a user's tree."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +17,7 @@ Path: TypeAlias = tuple[object, ...]
 def arrays_by_path(
     tree: PyTree, is_leaf: Callable[[object], bool] = lambda _: False
 ) -> dict[Path, PyTree]:
-    """The leaves in order. The path of an array that Flax has boxed is that of its box."""
+    """Returns the leaves in order, by path. An array in a Flax box gets the path of the box."""
     found = {}
     for path, node in jax.tree.leaves_with_path(
         tree, lambda x: is_leaf(x) or _leaves.is_flax_box(x)
@@ -28,41 +28,47 @@ def arrays_by_path(
 
 
 def names_of(path: Path) -> Path:
-    """The keys without their kinds, so that a dict can stand for a module or an NNX state."""
+    """Reduces a path to plain names and indices: `["a"].b[0]` becomes `("a", "b", 0)`.
+
+    The paths in a dict then match those in a module or an NNX state.
+    """
     fields = "key", "name", "idx"
     return tuple(next((getattr(key, x) for x in fields if hasattr(key, x)), key) for key in path)
 
 
 def owners(state: PyTree, tables: Iterable[Path]) -> dict[Path, Path | None]:
-    """The parameter that each leaf of a state belongs to, if any.
+    """Maps the path of each leaf of a state to the path of its parameter, or to None.
 
-    Its path ends the leaf's. If several do, as `emb` and `mu/emb` end Adam's `mu/emb`, the one
-    wins that lies in a whole copy of the parameters' tree, in which masks may stand for some.
-    A few optimizers keep a list or a tuple for each parameter, so their paths go on past it.
+    A state usually holds copies of the parameters' tree, so a leaf's path ends in its parameter's:
+    Adam's `mu/emb` belongs to `emb`. If there is also a parameter `mu/emb`, both fit, and the match
+    that lies in a complete copy of the tree wins. A few optimizers keep a list or a tuple for each
+    parameter, so the parameter's path may also end before the leaf's path does.
     """
     by_names = {names_of(path): path for path in tables}
     leaves = arrays_by_path(state, lambda x: x is None or isinstance(x, optax.MaskedNode))
     masked = {names_of(path) for path, x in leaves.items() if not jax.tree.leaves(x)}
-    nodes = {start for path in leaves for start in _starts(names_of(path))}
+    nodes = {prefix for path in leaves for prefix in _prefixes(names_of(path))}
 
     @functools.cache
     def is_copy(root: Path) -> bool:
+        """Whether the state has a node, or a mask in its place, for each parameter below `root`."""
         wanted = (root + names for names in by_names)
-        return all(x in nodes or not masked.isdisjoint(_starts(x)[len(root) :]) for x in wanted)
+        return all(x in nodes or not masked.isdisjoint(_prefixes(x)[len(root) :]) for x in wanted)
 
     def owner(names: Path) -> Path | None:
-        splits = ((x[:i], x[i:]) for x in reversed(_starts(names)) for i in range(len(x) + 1))
-        found = [(root, by_names[own]) for root, own in splits if own in by_names]
-        return max(found, key=lambda x: is_copy(x[0]))[1] if found else None
+        splits = ((x[:i], x[i:]) for x in reversed(_prefixes(names)) for i in range(len(x) + 1))
+        matches = [(root, by_names[tail]) for root, tail in splits if tail in by_names]
+        return max(matches, key=lambda match: is_copy(match[0]))[1] if matches else None
 
     return {path: owner(names_of(path)) for path in leaves}
 
 
-def _starts(path: Path) -> list[Path]:
+def _prefixes(path: Path) -> list[Path]:
     return [path[:i] for i in range(len(path) + 1)]
 
 
 def holds_rows(leaf: PyTree, height: int) -> bool:
+    """Whether a leaf of the state has a row for each row of a table of this height."""
     is_random_key = np.shape(leaf) == (2,) and leaf.dtype == np.uint32
     return np.shape(leaf)[:1] == (height,) and not is_random_key
 
@@ -70,30 +76,32 @@ def holds_rows(leaf: PyTree, height: int) -> bool:
 def prefix_by_path(
     prefix: PyTree, name: str, tables: Mapping[Path, PyTree]
 ) -> dict[Path, tuple[Path, PyTree]]:
-    """The place and the value of the prefix's entry above each parameter that has one.
+    """Maps each parameter's path to the path and the value of the entry above it in a tree prefix.
 
-    A list may be an array.
+    For the prefix `{"a": [1, 2]}`, the parameter `a/table` gets `(("a",), [1, 2])`. A parameter
+    whose entry is None or missing is left out. A list counts as one array, unless the parameters
+    have a list in the same place. `name` names the prefix in errors.
     """
     paths = {path: names_of(path) for path in tables}
-    above = {start for names in paths.values() for start in _starts(names)}
+    nodes = {node for names in paths.values() for node in _prefixes(names)}
 
     def is_entry(path: Path, node: object) -> bool:
-        is_array = isinstance(node, list) and (*names_of(path), 0) not in above
+        is_array = isinstance(node, list) and (*names_of(path), 0) not in nodes
         return node is None or is_array or _leaves.is_flax_box(node)
 
     entries = {}
-    for path, node in jax.tree.leaves_with_path(prefix, is_entry, is_leaf_takes_path=True):
-        if names_of(path) not in above and node is not None:
+    for path, entry in jax.tree.leaves_with_path(prefix, is_entry, is_leaf_takes_path=True):
+        if names_of(path) not in nodes and entry is not None:
             raise ValueError(
                 f"{name}{jax.tree_util.keystr(path)} matches no parameter. Those are "
                 f"{[*map(jax.tree_util.keystr, tables)]}."
             )
-        entries[names_of(path)] = (
-            next(iter(jax.tree.leaves(node)), None) if _leaves.is_flax_box(node) else node
-        )
+        if _leaves.is_flax_box(entry):
+            entry = next(iter(jax.tree.leaves(entry)), None)
+        entries[names_of(path)] = entry
     return {
-        path: (start, entries[start])
-        for path, own in paths.items()
-        for start in _starts(own)
-        if entries.get(start) is not None
+        path: (ancestor, entries[ancestor])
+        for path, names in paths.items()
+        for ancestor in _prefixes(names)
+        if entries.get(ancestor) is not None
     }

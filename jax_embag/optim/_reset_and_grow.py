@@ -20,7 +20,7 @@ from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse import touched_rows
 from jax_embag._validation import known_values
 from jax_embag._validation.arrays import as_integers, as_reals, describe, require_vector
-from jax_embag.optim import _held_rows, _leaves, _paths
+from jax_embag.optim import _checks, _held_rows, _paths
 from jax_embag.optim._held_rows import HeldRows
 from jax_embag.optim._lazy import interpreter
 from jax_embag.optim._lazy.row_values import Whole
@@ -29,7 +29,7 @@ from jax_embag.optim._paths import Path
 
 
 class _Reset(NamedTuple):
-    """The rows to reset in one parameter. Those to pass over have the id `table.shape[0]`."""
+    """The rows to reset in one parameter. An id of `table.shape[0]` is padding."""
 
     table: Array
     ids: Array
@@ -39,19 +39,19 @@ class _Reset(NamedTuple):
 def reset_rows(
     tx: optax.GradientTransformation, params: Params, state: State, rows: PyTree, values: PyTree
 ) -> tuple[Params, State]:
-    """Sets some rows of the parameters, and gives them the optimizer's first state.
+    """Sets some rows of the parameters, and gives those rows the optimizer's initial state.
 
     A row that a `Vocabulary` hands to a new key then inherits nothing, not even a gradient that
-    waits in `multi_steps`. Under `jit`, with `params` and `state` donated, it works in place. What
-    the rows share, such as a step count or Wngrad's b, stays as it is.
+    waits in `multi_steps`. Under `jit`, with `params` and `state` donated, it works in place. State
+    that the rows share, such as a step count or Wngrad's b, stays as it is.
 
     Args:
         tx: the optimizer that made `state`.
         params: the parameters.
         state: the optimizer's state.
         rows: a vector of rows, or a tree prefix of `params` that holds such vectors. A vector
-            serves every leaf below it, and those must have one height. Leaves with None, or
-            without an entry, are kept. Negative rows are passed over. A row past the end raises
+            applies to every leaf below it, and those leaves must be equally tall. Leaves with None
+            or without an entry are kept. Negative rows are ignored. A row past the end raises
             if it is known, and is printed on stderr and left out if it is traced.
         values: `[len(rows), ...]` or a scalar, or a tree prefix of those. A row that is named twice
             must get equal values.
@@ -68,15 +68,15 @@ def reset_rows(
         >>> print(params["table"][:, 0], state[0].m["table"])
         [1.  1.  0.5] [1. 1. 0.]
     """
-    tx, tables = _leaves.as_transformation(tx), _paths.arrays_by_path(params)
-    own_rows, own_values = (
-        _paths.prefix_by_path(*x, tables) for x in ((rows, "rows"), (values, "values"))
-    )
-    _require_one_height(own_rows, tables)
-    resets = {
-        path: _checked(_name(path), tables[path], ids, own_values.get(path, ((), None))[1])
-        for path, (_, ids) in own_rows.items()
-    }
+    tx = _checks.as_transformation(tx)
+    tables = _paths.arrays_by_path(params)
+    rows_by_path = _paths.prefix_by_path(rows, "rows", tables)
+    values_by_path = _paths.prefix_by_path(values, "values", tables)
+    _require_one_height(rows_by_path, tables)
+    resets = {}
+    for path, (_, ids) in rows_by_path.items():
+        _, new_rows = values_by_path.get(path, ((), None))
+        resets[path] = _checked(_name(path), tables[path], ids, new_rows)
 
     def run() -> tuple[Params, State]:
         arrays = (
@@ -84,9 +84,10 @@ def reset_rows(
             for path, x in tables.items()
         )
         new = compat.flatten(params)[1].unflatten(arrays)
-        # The interpreter tells which parts of the first state are constant, and need no gather.
-        first = interpreter.call(tx.init, new)
-        leaves = [_reset_leaf(*leaf, resets) for leaf in _side_by_side(state, first, tables)]
+        # The interpreter finds the arrays of the initial state that hold one constant. Their rows
+        # are known without building arrays as large as the table.
+        initial = interpreter.call(tx.init, new)
+        leaves = [_reset_leaf(*leaf, resets) for leaf in _side_by_side(state, initial, tables)]
         return new, compat.flatten(state)[1].unflatten(jax.tree.leaves(leaves))
 
     new_params, new_state = jaxprs.without_dead_code(run)
@@ -94,13 +95,13 @@ def reset_rows(
 
 
 def grow_state(tx: optax.GradientTransformation, state: State, params: Params) -> State:
-    """The optimizer's state for parameters that have gained rows at the end.
+    """Returns the optimizer's state for parameters that have gained rows at the end.
 
-    The old rows keep their state, and the new ones get the optimizer's first.
+    The old rows keep their state, and the new rows get the optimizer's initial state.
 
     Args:
         tx: the optimizer that made `state`.
-        state: its state for the parameters as they were.
+        state: the optimizer's state from before the parameters grew.
         params: the parameters as they are now.
 
     Examples:
@@ -113,16 +114,15 @@ def grow_state(tx: optax.GradientTransformation, state: State, params: Params) -
     """
     tables = _paths.arrays_by_path(params)
     leaves: list[PyTree] = []
-    fresh = _leaves.as_transformation(tx).init(params)
-    for path, owner, old, first in _side_by_side(state, fresh, tables):
+    fresh = _checks.as_transformation(tx).init(params)
+    for path, owner, old, initial in _side_by_side(state, fresh, tables):
         height = None if owner is None else next(iter(jnp.shape(tables[owner])), None)
         if isinstance(old, HeldRows):
-            old = _held_rows.before_growth(old, is_tall=len(first.ids) != height)
-            leaves.append(
-                HeldRows(*(_grown(path, *x, len(x[1])) for x in zip(old, first, strict=True)))
-            )
+            if len(initial.ids) != height:  # The parameter is now too tall for a slot for each row.
+                old = _held_rows.compacted(old)
+            leaves += [_grown(path, x, y, len(y)) for x, y in zip(old, initial, strict=True)]
         else:
-            leaves.append(_grown(path, old, first, height))
+            leaves.append(_grown(path, old, initial, height))
     return compat.flatten(state)[1].unflatten(jax.tree.leaves(leaves))
 
 
@@ -131,21 +131,25 @@ def _is_held(node: object) -> bool:
 
 
 def _side_by_side(
-    state: State, first: State, tables: Iterable[Path]
+    state: State, initial: State, tables: Iterable[Path]
 ) -> list[tuple[Path, Path | None, Any, Any]]:
-    """Each leaf's path, parameter, value and first value, without the boxes of Flax."""
-    old, new = (_paths.arrays_by_path(x, _is_held) for x in (state, first))
+    """Pairs each leaf of a state with the same leaf of the initial state.
+
+    Returns each leaf's path, its parameter's path, its value and its initial value. The values are
+    taken out of Flax's boxes, and a `HeldRows` counts as one leaf.
+    """
+    old, new = (_paths.arrays_by_path(x, _is_held) for x in (state, initial))
     if list(map(_paths.names_of, old)) != list(map(_paths.names_of, new)):
         raise ValueError(
             "The state is not this optimizer's for these parameters: it has the leaves "
             f"{[*map(jax.tree_util.keystr, old)]}, and not {[*map(jax.tree_util.keystr, new)]}. "
             "If tables were added or a stack has changed, use migrate_tables."
         )
-    # With one leaf in place of each `HeldRows`, the paths are those of `new`.
-    owners = _paths.owners(jax.tree.map(lambda _: 0, first, is_leaf=_is_held), tables)
+    # Each `HeldRows` is replaced by one leaf, so that `owners` has the same paths as `new`.
+    owners = _paths.owners(jax.tree.map(lambda _: 0, initial, is_leaf=_is_held), tables)
     return [
-        (path, owners[own], HeldRows(*jax.tree.leaves(x)) if _is_held(x) else x, new[own])
-        for (path, x), own in zip(old.items(), new, strict=True)
+        (path, owners[new_path], HeldRows(*jax.tree.leaves(x)) if _is_held(x) else x, new[new_path])
+        for (path, x), new_path in zip(old.items(), new, strict=True)
     ]
 
 
@@ -154,7 +158,7 @@ def _name(path: Path) -> str:
 
 
 def _require_one_height(rows: Mapping[Path, tuple[Path, PyTree]], tables: PyTree) -> None:
-    """Leaves of different heights cannot share their rows, so one of them was not meant."""
+    """Refuses one vector of rows for leaves of different heights, since one is not the table."""
     firsts: dict[Path, Path] = {}
     for path, (entry, _) in rows.items():
         first = firsts.setdefault(entry, path)
@@ -167,7 +171,8 @@ def _require_one_height(rows: Mapping[Path, tuple[Path, PyTree]], tables: PyTree
 
 
 def _checked(name: str, table: Array, rows: PyTree, values: PyTree) -> _Reset:
-    ids, shape = require_vector(as_integers(rows, "rows"), "rows"), jnp.shape(table)
+    ids = require_vector(as_integers(rows, "rows"), "rows")
+    shape = jnp.shape(table)
     check_limits(num_ids=ids.size, context=" in rows")
     if not shape:
         raise ValueError(f"{name} is a scalar, and has no rows to reset. Give it None in rows.")
@@ -193,36 +198,41 @@ def _checked(name: str, table: Array, rows: PyTree, values: PyTree) -> _Reset:
 
 
 def _reset_leaf(
-    path: Path, owner: Path | None, old: PyTree, first: PyTree, resets: Mapping[Path, _Reset]
+    path: Path, owner: Path | None, old: PyTree, initial: PyTree, resets: Mapping[Path, _Reset]
 ) -> PyTree:
+    """Returns a leaf of the state, with its parameter's reset rows set to their initial values."""
     reset = None if owner is None else resets.get(owner)
     if isinstance(old, HeldRows):
         return old if reset is None else _held_rows.without(old, reset.ids, len(reset.table))
     shape = jnp.shape(old)
-    if shape != jnp.shape(first.array):
+    if shape != jnp.shape(initial.array):
         raise ValueError(
             f"The state{jax.tree_util.keystr(path)} has the shape {shape}, but these parameters "
-            f"need {jnp.shape(first.array)}. If they have grown, call grow_state first."
+            f"need {jnp.shape(initial.array)}. If they have grown, call grow_state first."
         )
     if reset is not None and _paths.holds_rows(old, len(reset.table)):
-        return touched_rows.put_at(old, reset.ids, _first_rows(first, reset.ids))
-    suspects = resets.values() if owner is None else [reset] if reset else []
+        return touched_rows.put_at(old, reset.ids, _initial_rows(initial, reset.ids))
+    # A leaf as large as a table probably holds that table's state in another layout, as with
+    # `optax.flatten`, and would keep stale rows. Counters and random keys have under 3 elements.
+    suspects = [x for table_path, x in resets.items() if owner in (None, table_path)]
     if any(math.prod(shape) >= max(x.table.size, 3) for x in suspects):
         raise ValueError(_no_rows_in(path, shape))
     return old
 
 
-def _first_rows(first: Whole, ids: Array) -> Array:
-    if first.rest is not None:
-        return jnp.asarray(first.rest)
-    single = BagCSR(ids=ids[:, None], num_rows=len(first.array))
-    if first.array.dtype not in FLOAT_TYPES:
-        return first.array[ids]
-    return pool(single, first.array.reshape(single.num_rows, -1), None, dtype=first.array.dtype)
+def _initial_rows(initial: Whole, ids: Array) -> Array:
+    """Returns these rows of an array of the initial state, or a scalar if it is constant."""
+    if initial.rest is not None:
+        return jnp.asarray(initial.rest)
+    single = BagCSR(ids=ids[:, None], num_rows=len(initial.array))
+    if initial.array.dtype not in FLOAT_TYPES:
+        return initial.array[ids]
+    return pool(single, initial.array.reshape(single.num_rows, -1), None, dtype=initial.array.dtype)
 
 
-def _grown(path: Path, old: Array, first: Array, height: int | None) -> Array:
-    before, after = jnp.shape(old), jnp.shape(first)
+def _grown(path: Path, old: Array, initial: Array, height: int | None) -> Array:
+    """Extends an array of the state with the rows that only its initial value has."""
+    before, after = jnp.shape(old), jnp.shape(initial)
     if before == after:
         return old
     if after[:1] != (height,) or len(before) != len(after):
@@ -232,8 +242,8 @@ def _grown(path: Path, old: Array, first: Array, height: int | None) -> Array:
             f"The state{jax.tree_util.keystr(path)} has the shape {before}, and these parameters "
             f"need {after}. Parameters may only gain rows, at the end."
         )
-    joined = jnp.concatenate([meshes.replicate(old), meshes.replicate(first)[before[0] :]])
-    return meshes.reshard_like(joined.astype(old.dtype), first)
+    joined = jnp.concatenate([meshes.replicate(old), meshes.replicate(initial)[before[0] :]])
+    return meshes.reshard_like(joined.astype(old.dtype), initial)
 
 
 def _no_rows_in(path: Path, shape: tuple[int, ...]) -> str:

@@ -1,5 +1,6 @@
 """Stochastic rounding, which lets 16-bit parameters take steps below their resolution."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -10,13 +11,13 @@ import optax
 
 from jax_embag._base import compat, rounding_noise
 from jax_embag._base.promotion import is_integer
-from jax_embag._base.types import Array
+from jax_embag._base.types import Array, DType, Function, PyTree
 from jax_embag._formats.stack_names import without_digest
 from jax_embag._sparse.sparse_rows import with_seed
 from jax_embag._validation.scalars import integer
-from jax_embag.optim import _leaves, _paths
-from jax_embag.optim._leaves import Params, Updates
-from jax_embag.optim._stored_types import StepAndTypes
+from jax_embag.optim import _checks, _leaves, _paths
+from jax_embag.optim._leaves import Params, State, Updates
+from jax_embag.optim._paths import Path
 
 
 class StochasticRoundingState(NamedTuple):
@@ -25,18 +26,66 @@ class StochasticRoundingState(NamedTuple):
     step: Array
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _StepAndTypes:
+    """Replaces a `StochasticRoundingState` while `lazy` runs, and adds each parameter's true type.
+
+    `lazy` widens the parameters to float32, which hides the ones that need rounding. Their types
+    travel in the state, because that is the one thing that every optax wrapper passes on.
+    """
+
+    step: Array
+    types: tuple[tuple[Path, DType], ...] = dataclasses.field(metadata={"static": True})
+
+    def as_stored(self, params: Params) -> Params:
+        """Converts the widened parameters back to their true types."""
+        types = dict(self.types)
+        if all(dtype.itemsize > 2 for dtype in types.values()):
+            return params
+        _checks.require_params(params, "stochastic_rounding")
+        if any(path not in types for path, _ in jax.tree.leaves_with_path(params)):
+            raise ValueError(
+                "A wrapper inside lazy has rearranged the parameters, so stochastic_rounding "
+                "cannot tell their types. Use optax.chain(lazy(tx), stochastic_rounding(seed))."
+            )
+        return jax.tree.map_with_path(lambda path, param: param.astype(types[path]), params)
+
+
+def with_types(state: State, tree: PyTree) -> State:
+    """Records the types of the tree's leaves in each `StochasticRoundingState` inside `state`."""
+
+    def record(node: StochasticRoundingState) -> _StepAndTypes:
+        leaves = jax.tree.leaves_with_path(tree, is_leaf=_leaves.is_sparse)
+        return _StepAndTypes(node.step, tuple((path, _leaves.type_of(x)) for path, x in leaves))
+
+    return _map_nodes(record, StochasticRoundingState, state)
+
+
+def without_types(state: State) -> State:
+    """Undoes `with_types`."""
+    return _map_nodes(lambda node: StochasticRoundingState(node.step), _StepAndTypes, state)
+
+
+def _map_nodes(function: Function, kind: type, state: State) -> State:
+    nodes, tree = compat.flatten(state, is_leaf=lambda node: isinstance(node, kind))
+    return tree.unflatten(function(node) if isinstance(node, kind) else node for node in nodes)
+
+
 def _as_bits(seed: Any) -> Array:
+    """Turns an integer or a random key into a uint32 scalar."""
     if isinstance(seed, Array) and seed.shape == () and is_integer(seed.dtype):
         return seed.astype(np.uint32)
     is_key = isinstance(seed, Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
-    if (is_key and seed.shape == ()) or (getattr(seed, "shape", 0) == (2,) and seed.dtype == "u4"):
+    is_raw_key = getattr(seed, "shape", None) == (2,) and seed.dtype == np.uint32
+    if (is_key and seed.shape == ()) or is_raw_key:
         return jax.random.bits(seed, dtype=np.uint32)
     number = integer(seed, "seed")
     return jnp.asarray((number ^ number >> 32) % 2**32, np.uint32)
 
 
 def _rounded_step(step: Array, param: Array, seed: Array) -> Array:
-    """The float32 step that takes the parameter exactly to a rounded value."""
+    """Returns the float32 step that takes `param` exactly to the rounded `param + step`."""
     param = jnp.asarray(param)
     shape = math.prod(param.shape[:1]), math.prod(param.shape[1:])
     wide = jnp.broadcast_to(jnp.asarray(step, np.float32), param.shape)
@@ -47,16 +96,23 @@ def _rounded_step(step: Array, param: Array, seed: Array) -> Array:
 
 
 def _draw_order(updates: Updates) -> list[int]:
-    """The leaves' positions, with a layer's stacks in the order of their names without digests.
+    """Returns the leaves' positions in the order in which the leaves draw their seeds.
 
-    A digest puts `embedding_stack_10` before `embedding_stack_1`, which would swap their draws.
+    That is the tree's order, except that a layer's stacks are sorted by their names without the
+    digests. A checkpoint whose names have no digests then resumes with the same random draws:
+    `embedding_stack_1` sorts before `embedding_stack_10`, but after it once both have a digest.
     """
-    keys, firsts = [], dict[_paths.Path, int]()
+    sort_keys = []
+    layer_starts: dict[Path, int] = {}  # The position of each layer's first stack.
     for i, (path, _) in enumerate(jax.tree.leaves_with_path(updates, _leaves.is_sparse)):
         names = _paths.names_of(path)
-        stacks = [(names[:j], x) for j, x in enumerate(map(without_digest, names)) if x]
-        keys.append((firsts.setdefault(stacks[0][0], i), stacks[0][1]) if stacks else (i, ""))
-    return sorted(range(len(keys)), key=keys.__getitem__)
+        for depth, name in enumerate(names):
+            if stack := without_digest(name):
+                sort_keys.append((layer_starts.setdefault(names[:depth], i), stack))
+                break
+        else:
+            sort_keys.append((i, ""))
+    return sorted(range(len(sort_keys)), key=sort_keys.__getitem__)
 
 
 def stochastic_rounding(seed: int | Array) -> optax.GradientTransformation:
@@ -88,18 +144,18 @@ def stochastic_rounding(seed: int | Array) -> optax.GradientTransformation:
     def update(
         updates: Updates, state: StochasticRoundingState, params: Params = None, **_: object
     ) -> tuple[Updates, StochasticRoundingState]:
-        params = state.as_stored(params) if isinstance(state, StepAndTypes) else params
+        params = state.as_stored(params) if isinstance(state, _StepAndTypes) else params
         steps, tree = compat.flatten(updates, is_leaf=_leaves.is_sparse)
         targets = steps if params is None else tree.flatten_up_to(params)
         step_seed = rounding_noise.draw(rounding_noise.draw(bits, 0), state.step)
         for number, i in enumerate(_draw_order(updates)):
             step, target = steps[i], targets[i]
             is_narrow = _leaves.type_of(target) in (jnp.bfloat16, jnp.float16)
-            # Without the parameters, a float32 update may yet be meant for a 16-bit table.
+            # Without the parameters, we cannot tell whether a float32 update is for a 16-bit table.
             if _leaves.is_sparse(step) and (is_narrow or params is None):
                 steps[i] = with_seed(step, rounding_noise.draw(step_seed, number))
             elif is_narrow:
-                _leaves.require_params(params, "stochastic_rounding")
+                _checks.require_params(params, "stochastic_rounding")
                 steps[i] = _rounded_step(step, target, rounding_noise.draw(step_seed, number))
         return tree.unflatten(steps), jax.tree.map(lambda count: count + 1, state)
 

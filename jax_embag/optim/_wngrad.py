@@ -23,49 +23,67 @@ from jax_embag.optim._paths import Path
 class ScaleByWngradState(NamedTuple):
     """`b` has a scalar for each parameter, in at least float32 and without Flax's boxes.
 
-    For a stack it has a vector, with a number for each table.
+    For a stack of tables, `b` has a vector with one number for each table.
     """
 
     b: PyTree
 
 
 def _stacked_heights(path: Path) -> Shape | None:
+    """Returns the heights of the tables in the stack at this path, or None for any other leaf."""
     return next(filter(None, map(table_heights, _paths.names_of(path))), None)
 
 
 def _bags_of_tables(stack: Leaf, heights: Shape) -> BagCSR:
-    """A bag for each table, which lists the positions of its rows, or of its runs."""
-    bounds, size = jnp.asarray(np.cumsum([0, *heights]), np.uint32), stack.shape[0]
+    """Groups the rows of a stack's gradient into a bag for each table.
+
+    For a `SparseRows`, the bags hold runs. With `heights=(3, 2)`, an array gives the offsets
+    `[0, 3, 5]`, and runs for the rows `[0, 2, 4]` give `[0, 2, 3]`.
+    """
+    offsets = jnp.asarray(np.cumsum([0, *heights]), np.uint32)
+    size = stack.shape[0]
     if size < sum(heights):
         raise ValueError(f"A stack's gradient has {size} rows, but its tables have {heights}.")
     if isinstance(stack, SparseRows):
         runs = runs_of(stack)
-        shards, own = runs.count.size, np.uint32(size // runs.count.size)
-        rows = meshes.replicate(jnp.where(runs.in_use(), runs.rows, own)).reshape(shards, -1)
-        rows += own * jnp.arange(shards, dtype=np.uint32)[:, None]  # Each shard counts from 0.
-        bounds, size = jnp.searchsorted(rows.ravel(), bounds), rows.size
+        num_shards = runs.count.size
+        shard_height = np.uint32(size // num_shards)
+        # Each shard counts its rows from 0. Number them through, with unused runs at a shard's end.
+        rows = jnp.where(runs.in_use(), runs.rows, shard_height)
+        rows = meshes.replicate(rows).reshape(num_shards, -1)
+        rows += shard_height * jnp.arange(num_shards, dtype=np.uint32)[:, None]
+        offsets = jnp.searchsorted(rows.ravel(), offsets)
+        size = rows.size
     ids = jnp.arange(size, dtype=np.int32)
-    return BagCSR(ids=ids, offsets=bounds.astype(np.int32), num_rows=size)
+    return BagCSR(ids=ids, offsets=offsets.astype(np.int32), num_rows=size)
 
 
 def _divided_by_row(x: Array, bags: BagCSR, divisors: Array) -> Array:
+    """Divides each row of `x` by the divisor of the table that it belongs to."""
     by_row = jnp.expand_dims(segments.spread(bags, divisors), range(1, x.ndim))
     return x / meshes.reshard(by_row, meshes.explicit_mesh([x]), meshes.spec_of(x)[:1])
 
 
-def _divided_by_table(stack: Leaf, divisors: Array, heights: Shape) -> Leaf:
-    _leaves.check_state(divisors, (len(heights),), stack)
-    bags = _bags_of_tables(stack, heights)
-    if not isinstance(stack, SparseRows):
-        return _divided_by_row(stack, bags, divisors)
-    runs = runs_of(stack)
-    old = jnp.ones_like(runs.rows, divisors.dtype) if runs.run_scales is None else runs.run_scales
-    return with_runs(stack, runs.replace(run_scales=_divided_by_row(old, bags, divisors)))
+def _divided(gradient: Leaf, divisor: Array, heights: Shape | None) -> Leaf:
+    """Returns g / divisor. A stack has `heights`, and a divisor for each table."""
+    if heights is None:
+        return gradient / divisor
+    _leaves.check_state(divisor, (len(heights),), gradient)
+    bags = _bags_of_tables(gradient, heights)
+    if not isinstance(gradient, SparseRows):
+        return _divided_by_row(gradient, bags, divisor)
+    runs = runs_of(gradient)
+    scales = jnp.ones_like(runs.rows, divisor.dtype) if runs.run_scales is None else runs.run_scales
+    return with_runs(gradient, runs.replace(run_scales=_divided_by_row(scales, bags, divisor)))
 
 
-def _growth_by_table(stack: Leaf, divisors: Array, heights: Shape) -> Array:
-    bags, x = _bags_of_tables(stack, heights), _leaves.magnitudes(stack)
-    by_row = (x * _divided_by_row(x, bags, divisors)).sum(range(1, x.ndim))
+def _growth(gradient: Leaf, divisor: Array, heights: Shape | None) -> Array:
+    """Returns Σg² / divisor, which for a stack is a sum for each table."""
+    x = _leaves.magnitudes(gradient)
+    if heights is None:
+        return jnp.sum(x * (x / divisor))  # Dividing first overflows far later than x * x would.
+    bags = _bags_of_tables(gradient, heights)
+    by_row = (x * _divided_by_row(x, bags, divisor)).sum(range(1, x.ndim))
     return pool(bags, meshes.replicate(by_row)[:, None], None, dtype=x.dtype)[:, 0]
 
 
@@ -93,23 +111,16 @@ def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransfo
     def divisor(b: Array, leaf: Leaf) -> Array:
         return (b + jnp.asarray(eps, b.dtype)).astype(_leaves.wide_type(leaf))
 
-    # In these two, the gradient may still be inside a Flax box.
+    # In the next two functions, `gradient` is a leaf or a Flax box around one.
     def scaled(path: Path, b: Array, gradient: PyTree) -> PyTree:
         def scale(g: Leaf) -> Leaf:
-            if heights := _stacked_heights(path):
-                return _divided_by_table(g, divisor(b, g), heights)
-            return g / divisor(b, g)
+            return _leaves.keeping_zeros(_divided(g, divisor(b, g), _stacked_heights(path)), g)
 
-        return sparse_tree.map(lambda g: _leaves.keeping_zeros(scale(g), g), gradient)
+        return sparse_tree.map(scale, gradient)
 
     def grown(path: Path, b: Array, gradient: PyTree) -> PyTree:
-        def growth(g: Leaf) -> Array:
-            if heights := _stacked_heights(path):
-                return _growth_by_table(g, divisor(b, g), heights)
-            x = _leaves.magnitudes(g)
-            return jnp.sum(x * (x / divisor(b, g)))  # It overflows far later than x * x would.
-
-        return b + sum(growth(g).astype(b.dtype) for g in sparse_tree.leaves(gradient))
+        heights, leaves = _stacked_heights(path), sparse_tree.leaves(gradient)
+        return b + sum(_growth(g, divisor(b, g), heights).astype(b.dtype) for g in leaves)
 
     def update(
         updates: Updates, state: ScaleByWngradState, params: Params = None
@@ -158,7 +169,7 @@ def wngrad(
 
     Both lines use the old b. Large gradients raise b, so it stays finite where SGD diverges.
     A `SparseRows` gradient gives the same values as its dense form, and the update stays sparse.
-    Each table of a stack has a b of its own, so stacking changes no step.
+    Each table of a stack has a separate b, so stacking the tables does not change their steps.
 
     Args:
         learning_rate: a number or a schedule. The first step is that of SGD at a rate of

@@ -1,7 +1,8 @@
 """How each primitive that moves or reduces axes acts on the touched rows.
 
-A rule gets operands of which at least one is `Rows`, and the axis of the first of those. It raises
-`MixesRows` if the result depends on what is not stored. A primitive without a rule counts as such.
+A rule gets an equation, its operands, and the row axis of the first operand that is `Rows`. It
+raises `MixesRows` if the result depends on untouched rows whose values are unknown. A primitive
+without a rule is assumed to mix rows.
 """
 
 import math
@@ -27,12 +28,15 @@ def _require(keeps_rows_apart: bool) -> None:
 
 
 def _shapes(eqn: JaxprEqn) -> tuple[Shape, Shape]:
-    """The true shapes of the first operand and of the first result."""
+    """Returns the full shapes of the first operand and of the first result."""
     return type_of_atom(eqn.invars[0]).shape, type_of_atom(eqn.outvars[0]).shape
 
 
 def _moved(eqn: JaxprEqn, x: Known, axis: Axis, position: int, size_name: str = "") -> list[Known]:
-    """The result of an equation that takes the rows' axis to `position`."""
+    """Runs an equation that moves the row axis to `position`.
+
+    `size_name` names the equation's parameter that holds a full shape, which is made short.
+    """
     moved = axis._replace(position=position)
     sizes = {size_name: moved.short(eqn.params[size_name])} if size_name else {}
     return [Rows(jaxprs.rebind(eqn, [x.take(axis)], **sizes)[0], moved, x.rest)]
@@ -50,7 +54,11 @@ def _transpose(eqn: JaxprEqn, operands: Operands, axis: Axis) -> Sequence[Known]
 
 
 def _reshape(eqn: JaxprEqn, operands: Operands, axis: Axis) -> Sequence[Known]:
-    """The rows keep an axis if it has as many elements before it, and their number divides it."""
+    """Finds the axis of the result that runs over the rows.
+
+    Its length must be a multiple of the table's height, and the axes before it must have as many
+    elements as those before the old row axis.
+    """
     before, after = _shapes(eqn)
     leading, height = math.prod(before[: axis.position]), axis.table.height
     fitting = [
@@ -63,7 +71,7 @@ def _reshape(eqn: JaxprEqn, operands: Operands, axis: Axis) -> Sequence[Known]:
 
 
 def _without(axes: Sequence[int], axis: Axis) -> int:
-    """The rows' position once these axes have been removed."""
+    """Returns the position of the row axis once these axes have been removed."""
     return axis.position - sum(i < axis.position for i in axes)
 
 
@@ -86,16 +94,16 @@ def _pad(eqn: JaxprEqn, operands: Operands, axis: Axis) -> Sequence[Known]:
 
 
 def _gather(eqn: JaxprEqn, operands: Operands, axis: Axis) -> Sequence[Known]:
-    """It may pick elements within the rows: the same ones in all, or each row's own."""
+    """Allows a gather within the rows, with separate indices for each row or the same for all."""
     (x, indices), numbers = operands, eqn.params["dimension_numbers"]
     _require(isinstance(x, Rows) and axis.position not in numbers.start_index_map)
     sizes = eqn.params["slice_sizes"]
     if axis.position in numbers.operand_batching_dims:
         pair = numbers.operand_batching_dims.index(axis.position)
-        own = axis._replace(position=numbers.start_indices_batching_dims[pair])
-        chosen = indices.take(own)
+        index_axis = axis._replace(position=numbers.start_indices_batching_dims[pair])
+        chosen = indices.take(index_axis)
         others = [i for i in range(len(_shapes(eqn)[1])) if i not in numbers.offset_dims]
-        position = others[own.position]
+        position = others[index_axis.position]
     elif isinstance(indices, Whole) and sizes[axis.position] == _shapes(eqn)[0][axis.position] > 1:
         dropped = [*numbers.collapsed_slice_dims, *numbers.operand_batching_dims]
         chosen, sizes = indices.array, axis.short(sizes)
@@ -107,6 +115,7 @@ def _gather(eqn: JaxprEqn, operands: Operands, axis: Axis) -> Sequence[Known]:
 
 
 def _along_other_axes(eqn: JaxprEqn, operands: Operands, axis: Axis) -> Sequence[Known]:
+    """Allows a primitive such as `sort` or `cumsum` along any axes but the row axis."""
     name = next(x for x in ("axes", "axis", "dimension", "dimensions") if x in eqn.params)
     axes = np.atleast_1d(eqn.params[name]).tolist()
     _require(axis.position not in axes)
@@ -115,7 +124,8 @@ def _along_other_axes(eqn: JaxprEqn, operands: Operands, axis: Axis) -> Sequence
     return [Rows(x, moved) for x in results]
 
 
-# How each reduction joins two totals, and its total of `count` equal elements.
+# For each reduction: a function that joins two partial results, and one that reduces `count` copies
+# of a scalar.
 REDUCTIONS: dict[str, tuple[Callable[[Array, Rest], Array], Callable[[Rest, int], Rest]]] = {
     "reduce_sum": (jnp.add, lambda x, count: x * np.asarray(count).astype(x.dtype)[()]),
     "reduce_prod": (jnp.multiply, lambda x, count: jnp.power(x, float(count)).astype(x.dtype)),
@@ -127,8 +137,9 @@ REDUCTIONS: dict[str, tuple[Callable[[Array, Rest], Array], Callable[[Rest, int]
 
 
 def _reduce(eqn: JaxprEqn, operands: Operands, axis: Axis) -> Sequence[Known]:
-    """A reduction over the rows needs to know what the untouched ones hold."""
-    (x,), axes, shape = operands, eqn.params["axes"], _shapes(eqn)[0]
+    """Reduces the touched rows. A reduction over the row axis also needs the value's `rest`."""
+    (x,) = operands
+    axes, shape = eqn.params["axes"], _shapes(eqn)[0]
     join, total_of = REDUCTIONS[eqn.primitive.name]
     count = math.prod(shape[i] for i in axes)
     if axis.position not in axes:
@@ -142,6 +153,7 @@ def _reduce(eqn: JaxprEqn, operands: Operands, axis: Axis) -> Sequence[Known]:
 
 
 def _dot(eqn: JaxprEqn, operands: Operands, axis: Axis) -> Sequence[Known]:
+    """Multiplies the touched rows. A sum over the row axis needs an operand whose `rest` is 0."""
     contracted, batched = eqn.params["dimension_numbers"]
     side = 0 if isinstance(operands[0], Rows) else 1
     has_zeros = any(is_zero(x.rest) for x in operands)
@@ -155,11 +167,12 @@ def _dot(eqn: JaxprEqn, operands: Operands, axis: Axis) -> Sequence[Known]:
             continue
         pair = list(pairs[side]).index(axis.position)
         axes = [axis._replace(position=positions[pair]) for positions in pairs]
-        parts = [x.take(own) for x, own in zip(operands, axes, strict=True)]
+        parts = [x.take(along) for x, along in zip(operands, axes, strict=True)]
         if pairs is batched:
             return [Rows(product(parts), axis._replace(position=pair), rest)]
         _require(has_zeros)
-        return [Whole.of(product([own.filled(x, 0) for x, own in zip(parts, axes, strict=True)]))]
+        parts = [along.filled(x, 0) for x, along in zip(parts, axes, strict=True)]
+        return [Whole.of(product(parts))]
 
     _require(isinstance(operands[1 - side], Whole))
     parts = [x.array if isinstance(x, Whole) else x.short for x in operands]
@@ -187,8 +200,12 @@ RULES: dict[str, Rule] = {
 
 
 def on_whole_arrays(eqn: JaxprEqn, operands: Sequence[Whole]) -> Sequence[Whole]:
-    """Runs any equation as it is. Zeros and noise the size of a table get a recipe for its rows."""
-    results, name = jaxprs.rebind(eqn, [x.array for x in operands]), eqn.primitive.name
+    """Runs an equation that has no `Rows` among its operands.
+
+    A broadcast or random bits may be as large as a table, so they get a recipe for their rows.
+    """
+    name = eqn.primitive.name
+    results = jaxprs.rebind(eqn, [x.array for x in operands])
     if name not in ("broadcast_in_dim", "random_bits"):
         return [Whole.of(x) for x in results]
     (x,), (before, after) = operands, _shapes(eqn)

@@ -1,4 +1,4 @@
-"""The primitives that work element by element, and what they make of untouched rows."""
+"""The rule for elementwise primitives, which also works out each result's untouched rows."""
 
 from collections.abc import Sequence
 
@@ -38,25 +38,27 @@ PRIMITIVES = {
 
 
 def applies(eqn: JaxprEqn) -> bool:
+    """Whether the equation is elementwise, with operands that are scalars or of the full rank."""
     if eqn.primitive.name not in PRIMITIVES or len(eqn.outvars) != 1:
         return False
     return all(type_of_atom(x).ndim in (0, type_of_atom(eqn.outvars[0]).ndim) for x in eqn.invars)
 
 
 def on_rows(eqn: JaxprEqn, operands: Sequence[Known], axis: Axis) -> Array:
-    """The touched rows of the result."""
+    """Computes the touched rows of the result."""
     size = type_of_atom(eqn.outvars[0]).shape[axis.position]
 
     def part(operand: Known, shape: Sequence[int]) -> Array:
-        spans = shape and shape[axis.position] == size
-        if isinstance(operand, Whole) and not spans:
+        has_rows = shape and shape[axis.position] == size
+        if isinstance(operand, Whole) and not has_rows:
             return operand.array
-        return operand.take(axis if spans else axis._replace(position=-1))
+        # `Rows` that would be broadcast along this axis raise `MixesRows`, as no position is -1.
+        return operand.take(axis if has_rows else axis._replace(position=-1))
 
     parts = [
         part(x, type_of_atom(atom).shape) for x, atom in zip(operands, eqn.invars, strict=True)
     ]
-    if eqn.primitive.name == "pvary":  # Gathered rows may vary already.
+    if eqn.primitive.name == "pvary":  # Gathered rows may already vary over these mesh axes.
         return meshes.vary_together([*parts, jax.lax.axis_index(eqn.params["axes"])])[0]
     return jaxprs.rebind(eqn, meshes.vary_together(parts))[0]
 
@@ -74,6 +76,7 @@ def rule(eqn: JaxprEqn, operands: Sequence[Known]) -> Known:
 
 
 def _rest(eqn: JaxprEqn, rests: Sequence[Rest]) -> Rest:
+    """Returns the result's `rest`, computed from the operands' if it is not known while tracing."""
     if (known := _known_rest(eqn, rests)) is not None or any(x is None for x in rests):
         return known
     if eqn.primitive.name in (*_COPIES, "device_put"):
@@ -83,7 +86,10 @@ def _rest(eqn: JaxprEqn, rests: Sequence[Rest]) -> Rest:
 
 
 def _known_rest(eqn: JaxprEqn, rests: Sequence[Rest]) -> Rest:
-    """The result's `rest`, if it is known while tracing. Zero times anything counts as zero."""
+    """Returns the result's `rest` if it is known while tracing, or else None.
+
+    Zero times anything counts as zero, and so does zero divided by anything.
+    """
     name, dtype = eqn.primitive.name, type_of_atom(eqn.outvars[0]).dtype
     if not isinstance(dtype, np.dtype):
         return None

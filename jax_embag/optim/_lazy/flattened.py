@@ -14,7 +14,7 @@ from jax_embag.optim._lazy.row_values import Mixed, Value, Whole
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Joined(Mixed):
-    """The pieces of a vector. To whatever has no rule for it, it is as good as mixed."""
+    """A concatenated vector, kept as its pieces. An equation with no rule here sees a `Mixed`."""
 
     pieces: Sequence[Value]
     sizes: Sequence[int]
@@ -23,7 +23,10 @@ class Joined(Mixed):
 def rule(
     eqn: JaxprEqn, operands: Sequence[Value], call: Callable[..., PyTree]
 ) -> Sequence[Value] | None:
-    """Applies an equation to each piece, if it can. `call` runs a function on values."""
+    """Applies an equation to each piece of a `Joined`, or returns None if that is not possible.
+
+    `call(function, *values)` runs a function of arrays in the interpreter.
+    """
     first = next(x for x in operands if isinstance(x, Joined))
     if eqn.primitive.name == "split":
         return first.pieces if list(eqn.params["sizes"]) == first.sizes else None

@@ -1,7 +1,10 @@
-"""What stands for each value of a program that runs on touched rows.
+"""The interpreter's values, which stand for the arrays of a program that runs on touched rows.
 
-Untouched rows are never stored. A value's `rest` is the one scalar that all their elements hold, or
-None if they differ. A gradient's is zero, so its norm can be found from the touched rows.
+Untouched rows are never stored. If all their elements hold the same scalar, that scalar is the
+value's `rest`, and otherwise `rest` is None. A gradient's `rest` is zero, which is why its norm can
+be found from the touched rows.
+
+An array is *short* if it has only the touched rows, and *full* if it has all the table's rows.
 """
 
 import dataclasses
@@ -27,20 +30,23 @@ class MixesRows(Exception):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
-    """Which of a table's rows are touched. An array of them has one row for each run."""
+    """A table's height and its touched rows. A short array has one row for each run."""
 
     runs: SortedGrad
     height: int
 
 
 class Axis(NamedTuple):
-    """An axis that runs over a table's rows. After a reshape, each row may have several places."""
+    """The axis of an array that runs over a table's rows.
+
+    A row may take several consecutive indices, as it does after `[V, D]` is reshaped to `[V * D]`.
+    """
 
     table: Table
     position: int
 
     def short(self, shape: Shape) -> Shape:
-        """An array's shape when it holds only the touched rows."""
+        """Returns the shape that a full array has once it holds only the touched rows."""
         return self._resized(shape, self.table.height, self.table.runs.rows.size)
 
     def full(self, shape: Shape) -> Shape:
@@ -52,7 +58,7 @@ class Axis(NamedTuple):
         return (*shape[:at], size, *shape[at + 1 :])
 
     def filled(self, short: Array, rest: Rest) -> Array:
-        """The array with `rest` in the places of unused runs."""
+        """Returns the short array with `rest` in its padding, which is the rows of unused runs."""
         in_use = self.table.runs.in_use()
         if in_use.size != short.shape[self.position]:
             in_use = jnp.repeat(in_use, short.shape[self.position] // in_use.size)
@@ -60,6 +66,7 @@ class Axis(NamedTuple):
         return jnp.where(jnp.expand_dims(in_use, others), short, jnp.asarray(rest, short.dtype))
 
     def gather(self, array: Array) -> Array:
+        """Returns the touched rows of a full array."""
         front = jnp.moveaxis(array, self.position, 0)
         by_row = front if len(front) == self.table.height else front.reshape(self.table.height, -1)
         rows = touched_rows.get(self.table.runs, by_row, by_row.dtype)
@@ -77,8 +84,9 @@ class Rows:
 
     @property
     def full_type(self) -> ArrayType:
-        own = meshes.type_of(self.short)
-        return meshes.result_type(own, self.axis.full(own.shape), own.dtype, meshes.spec_of(own))
+        short = meshes.type_of(self.short)
+        shape = self.axis.full(short.shape)
+        return meshes.result_type(short, shape, short.dtype, meshes.spec_of(short))
 
     def take(self, axis: Axis) -> Array:
         if axis != self.axis:
@@ -88,7 +96,11 @@ class Rows:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Whole:
-    """An ordinary array. If it is as large as a table, `recipe` makes its rows without it."""
+    """An ordinary array, with all its elements.
+
+    It may be as large as a table, as zeros or noise can be. A `recipe` then computes the touched
+    rows without reading `array`, which becomes dead code.
+    """
 
     array: Array
     rest: Rest = None
@@ -96,13 +108,16 @@ class Whole:
 
     @classmethod
     def of(cls, array: Array) -> "Whole":
-        own = jax.typeof(array)
-        if own.shape:
+        """Wraps an array. A scalar is also the value's `rest`."""
+        array_type = jax.typeof(array)
+        if array_type.shape:
             return cls(array)
-        return cls(array, array if isinstance(array, Array) else np.asarray(array, own.dtype)[()])
+        if isinstance(array, Array):
+            return cls(array, array)
+        return cls(array, np.asarray(array, array_type.dtype)[()])
 
     def take(self, axis: Axis) -> Array:
-        """Its touched rows along an axis."""
+        """Returns the array's touched rows along an axis."""
         if self.rest is not None:
             short = jnp.broadcast_to(self.rest, axis.short(jnp.shape(self.array)))
             return meshes.vary_together([meshes.reshard_like(short, self.array), self.array])[0]
@@ -111,10 +126,10 @@ class Whole:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mixed:
-    """A value that the touched rows do not determine. It matters only if a result uses it."""
+    """A value that the touched rows do not determine. It is an error only in a result."""
 
     primitive: str
-    source: str  # where it was called; empty inside one of JAX's own jitted functions
+    source: str  # The line that called the primitive. Empty inside JAX's jitted functions.
 
 
 Known: TypeAlias = Rows | Whole

@@ -1,4 +1,4 @@
-"""`lazy`: any row-separable optax transformation, on the touched rows alone."""
+"""`lazy`: runs an optax transformation that treats rows separately on the touched rows alone."""
 
 import contextlib
 import functools
@@ -17,12 +17,10 @@ from jax_embag._primitives.read_barrier import read_barrier, wait_if_used
 from jax_embag._primitives.run_kernels import run_sums
 from jax_embag._sparse import touched_rows
 from jax_embag._sparse.sparse_rows import SparseRows, runs_for, runs_of, with_runs
-from jax_embag.optim import _leaves, _paths
+from jax_embag.optim import _checks, _leaves, _paths, _rounding
 from jax_embag.optim._lazy import interpreter
 from jax_embag.optim._lazy.row_values import Axis, Mixed, MixesRows, Rows, Table, Value, Whole
-from jax_embag.optim._leaves import Params, State, Updates
-from jax_embag.optim._rounding import StochasticRoundingState
-from jax_embag.optim._stored_types import StepAndTypes
+from jax_embag.optim._leaves import Leaf, Params, State, Updates
 
 _ACCUMULATORS = (optax.MultiStepsState, optax.ApplyEvery)
 
@@ -32,14 +30,14 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
 
     The touched rows get the step and the state that `tx` gives them for the dense gradient. The
     other rows and their state stay as they are, so momentum and decay act on a row only in the
-    steps that touch it. Counters and schedules advance at every step. Labels and masks see whole
-    tables.
+    steps that touch it. Counters and schedules advance at every step. Functions that make labels
+    or masks see each table at its full shape.
 
     Args:
         tx: a transformation in which untouched rows do not affect the touched ones. It may reduce
             over a gradient, as clipping does, and do anything with the leaves whose gradients are
             arrays. It gets parameters and gradients in at least float32, but
-            `stochastic_rounding` in it still rounds to each parameter's own type.
+            `stochastic_rounding` in it still rounds to each parameter's stored type.
 
     Returns:
         A transformation with the state of `tx`. Its `update` reads the program that `tx` traces to,
@@ -56,28 +54,21 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
         >>> print(update.todense())
         [-1.5  0. ]
     """
-    inner = _leaves.as_transformation(tx)
+    inner = _checks.as_transformation(tx)
 
     def update(
         updates: Updates, state: State, params: Params = None, **extra: object
     ) -> tuple[Updates, State]:
-        rule, gradients = functools.partial(inner.update, **extra), sparse_tree.leaves(updates)
-        stored = updates if params is None else params
-        state = _replaced(state, StochasticRoundingState, lambda x: StepAndTypes.of(x.step, stored))
-        if any(map(_leaves.is_sparse, gradients)):
+        rule = functools.partial(inner.update, **extra)
+        state = _rounding.with_types(state, updates if params is None else params)
+        if any(map(_leaves.is_sparse, sparse_tree.leaves(updates))):
             steps, state = _sparse_step(inner, rule, updates, state, params)
         else:
             steps, state = rule(sparse_tree.map(_leaves.widened, updates), state, _widened(params))
         steps = sparse_tree.map(lambda g, step: _leaves.narrowed(step, g), updates, steps)
-        return steps, _replaced(state, StepAndTypes, lambda x: StochasticRoundingState(x.step))
+        return steps, _rounding.without_types(state)
 
     return optax.GradientTransformationExtraArgs(lambda p: inner.init(_widened(p)), update)
-
-
-def _replaced(state: State, kind: type, change: Function) -> State:
-    """The state with each node of this kind changed."""
-    nodes, tree = compat.flatten(state, is_leaf=lambda node: isinstance(node, kind))
-    return tree.unflatten(change(node) if isinstance(node, kind) else node for node in nodes)
 
 
 def _widened(params: Params) -> Params:
@@ -87,46 +78,44 @@ def _widened(params: Params) -> Params:
 def _sparse_step(
     tx: optax.GradientTransformation, rule: Function, updates: Updates, state: State, params: Params
 ) -> tuple[Updates, State]:
+    """Gathers the touched rows, runs `rule` on them, and writes the new state's rows back."""
     gradients, tree = compat.flatten(updates, is_leaf=_leaves.is_sparse)
     arrays = [None] * len(gradients) if params is None else tree.flatten_up_to(params)
     axes = [_row_axis(*pair) for pair in zip(gradients, arrays, strict=True)]
     paths = _paths.arrays_by_path(updates, _leaves.is_sparse)
-    tables: dict[_paths.Path | None, Axis | None] = dict(zip(paths, axes, strict=True))
+    axis_of: dict[_paths.Path | None, Axis | None] = dict(zip(paths, axes, strict=True))
     owners = _paths.owners(state, paths)
-    held = [(tables.get(owners[path]), x) for path, x in _paths.arrays_by_path(state).items()]
 
-    def step(rule: Function) -> tuple[list[PyTree], State]:
-        given = [*map(_gradient_rows, gradients, axes)]
-        read = [*map(_parameter_rows, arrays, axes)]
-        own = compat.flatten(state)[1].unflatten(_state_rows(*x) for x in held)
-        own_params = None if params is None else tree.unflatten(x for x, _ in read)
-        steps, new = interpreter.call(rule, tree.unflatten(given), own, own_params)
-        _refuse_accumulators(new)
-        results = map(_step_of, tree.flatten_up_to(steps), gradients, axes)
-        waits = [one for _, one in read]
-        return list(zip(results, waits, strict=True)), _stored(new, own, state)
+    def step(rule: Function) -> tuple[Updates, State]:
+        gradient_rows = tree.unflatten(map(_gradient_rows, gradients, axes))
+        read, barriers = zip(*map(_parameter_rows, arrays, axes), strict=True)
+        param_rows = None if params is None else tree.unflatten(read)
+        state_rows = compat.flatten(state)[1].unflatten(
+            _state_rows(leaf, axis_of.get(owners[path]))
+            for path, leaf in _paths.arrays_by_path(state).items()
+        )
+        steps, new_state = interpreter.call(rule, gradient_rows, state_rows, param_rows)
+        _refuse_accumulators(new_state)
+        leaves = map(_as_update, tree.flatten_up_to(steps), gradients, axes, barriers)
+        return tree.unflatten(leaves), _written_back(new_state, state_rows, state)
 
     try:
-        results, state = jaxprs.without_dead_code(lambda: step(rule))
+        steps, new_state = jaxprs.without_dead_code(lambda: step(rule))
     except jax.errors.ConcretizationTypeError:  # Outside `jit`, a schedule may branch in Python.
-        results, state = jaxprs.without_dead_code(
-            lambda: step(jax.ensure_compile_time_eval()(rule))
-        )
-    except TypeError:
+        eager_rule = jax.ensure_compile_time_eval()(rule)
+        steps, new_state = jaxprs.without_dead_code(lambda: step(eager_rule))
+    except TypeError:  # If the cause is a state made for other parameters, say so.
         _check_state(tx, updates, state)
         raise
-    steps = [
-        x if axis is None else with_runs(g, axis.table.runs.with_sums(x).scaled(one))
-        for (x, one), g, axis in zip(results, gradients, axes, strict=True)
-    ]
-    return tree.unflatten(steps), state
+    return steps, new_state
 
 
 def _row_axis(gradient: PyTree, param: Array | None) -> Axis | None:
+    """Returns the axis of a sparse gradient's touched rows, or None for an array gradient."""
     if not isinstance(gradient, SparseRows):
         return None
     if param is not None:
-        _leaves.check_param(param, gradient)
+        _checks.check_param(param, gradient)
     runs = runs_of(gradient) if param is None else runs_for(gradient, param)
     return Axis(Table(runs, gradient.shape[0]), 0)
 
@@ -139,22 +128,23 @@ def _gradient_rows(gradient: PyTree, axis: Axis | None) -> PyTree:
 
 
 def _parameter_rows(param: PyTree, axis: Axis | None) -> tuple[PyTree, PyTree]:
-    """Also gives a 1 that waits for the loss's reads of the table, and for this one.
+    """Returns the parameter's touched rows, and a barrier to multiply its update by.
 
-    An update need not depend on either, and XLA would then copy the table to keep them in order.
+    The barrier is a 1 that is ready once the loss and this function have read the table. An update
+    need not depend on those reads, and XLA would then copy the table to keep the old rows readable.
     """
     if axis is None:
         return _widened(param), None
     runs = axis.table.runs
-    one = read_barrier(runs.scale)
+    barrier = read_barrier(runs.scale)
     if param is None:
-        return None, one
+        return None, barrier
     rows = touched_rows.get(runs, param, runs.values.dtype).reshape(axis.short(param.shape))
-    one, rows = wait_if_used(one, rows)
-    return Rows(rows, axis), one
+    barrier, rows = wait_if_used(barrier, rows)
+    return Rows(rows, axis), barrier
 
 
-def _state_rows(axis: Axis | None, leaf: PyTree) -> PyTree:
+def _state_rows(leaf: PyTree, axis: Axis | None) -> PyTree:
     if axis is None or not _paths.holds_rows(leaf, axis.table.height):
         return leaf
     return Rows(axis.gather(jnp.asarray(leaf)), axis)
@@ -168,7 +158,10 @@ def _refuse(reason: str) -> NoReturn:
 
 
 def _rows_of(value: Value, axis: Axis | None, shape: Shape, what: str) -> Array:
-    """The touched rows of a result that must have this shape. Without an axis, all of it."""
+    """Returns the touched rows of a result whose full shape must be `shape`, or raises.
+
+    Without an axis, it returns the entire array. `what` names the result in errors.
+    """
     if isinstance(value, Mixed):
         _refuse(f"lets untouched rows affect {what}: see `{value.primitive}` at {value.source}")
     if axis is None and isinstance(value, Whole):
@@ -180,27 +173,30 @@ def _rows_of(value: Value, axis: Axis | None, shape: Shape, what: str) -> Array:
     _refuse(f"gives {what} the shape {got}, which does not hold a row for each row of its table")
 
 
-def _step_of(value: Value, gradient: PyTree, axis: Axis | None) -> PyTree:
+def _as_update(value: Value, gradient: PyTree, axis: Axis | None, barrier: Array) -> Leaf:
+    """Turns the interpreter's result for one leaf into an array or a `SparseRows`."""
     step = _rows_of(value, axis, np.shape(gradient), "an update")
     if axis is None:
         return step
     runs = axis.table.runs
-    return axis.filled(step, 0).reshape(runs.rows.size, runs.values.shape[1])
+    sums = axis.filled(step, 0).reshape(runs.rows.size, runs.values.shape[1])
+    return with_runs(gradient, runs.with_sums(sums).scaled(barrier))
 
 
-def _stored(new: State, given: State, state: State) -> State:
-    """The new state, with the touched rows written into the old one's arrays."""
-    values, tree = compat.flatten(new)
+def _written_back(new_rows: State, old_rows: State, state: State) -> State:
+    """Writes the touched rows of the new state into the arrays of `state`.
+
+    `old_rows` is the state that the interpreter was given, and `new_rows` the one it returned.
+    """
+    new_leaves, tree = compat.flatten(new_rows)
     leaves = []
-    for value, own, old in zip(values, *map(jax.tree.leaves, (given, state)), strict=True):
-        if value is own:
-            leaves.append(old)
+    for new, old, array in zip(new_leaves, *map(jax.tree.leaves, (old_rows, state)), strict=True):
+        if new is old:
+            leaves.append(array)
             continue
-        axis = next(
-            (x.axis._replace(position=0) for x in (own, value) if isinstance(x, Rows)), None
-        )
-        rows = _rows_of(value, axis, jnp.shape(old), "its state")
-        leaves.append(rows if axis is None else touched_rows.put(axis.table.runs, old, rows))
+        axis = next((x.axis._replace(position=0) for x in (old, new) if isinstance(x, Rows)), None)
+        rows = _rows_of(new, axis, jnp.shape(array), "its state")
+        leaves.append(rows if axis is None else touched_rows.put(axis.table.runs, array, rows))
     return tree.unflatten(leaves)
 
 
