@@ -15,6 +15,7 @@ from jax_embag._base.types import Array, Arrays, DType, PyTree
 from jax_embag._ffi import selection
 from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import KERNELS, Kernel
+from jax_embag._validation.arrays import describe
 
 _ELEMENTS_SHOWN = 3
 # The first leaves a partial vector on every instruction set. A GPU has other kernels for rows that
@@ -27,19 +28,18 @@ def _difference(got: Array, want: Array) -> str:
 
     Floats are allowed one rounding to the result's type, and the error of sums in another order.
     """
-    got_type, want_type = (f"{x.dtype}{list(x.shape)}" for x in (got, want))
+    got_type, want_type = describe(got), describe(want)
     if got_type != want_type:
         return f"it is {got_type}, and not {want_type}"
-    ours, right = np.asarray(got), np.asarray(want)
-    wrong = ours != right
+    actual, expected = np.asarray(got), np.asarray(want)
+    wrong = actual != expected
     if is_float(want.dtype):
-        rounding, noise = (
-            float(jnp.finfo(t).eps) for t in (want.dtype, accumulation_dtype(want.dtype))
-        )
-        ours, right = ours.astype(np.float64), right.astype(np.float64)
-        wrong = ~np.isclose(ours, right, rtol=rounding, atol=200 * noise * np.abs(right).max())
+        rounding = float(jnp.finfo(want.dtype).eps)
+        noise = 200 * float(jnp.finfo(accumulation_dtype(want.dtype)).eps)
+        actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+        wrong = ~np.isclose(actual, expected, rtol=rounding, atol=noise * np.abs(expected).max())
     shown = [
-        f"{place} is {ours[*place]} and not {right[*place]}"
+        f"{place} is {actual[*place]} and not {expected[*place]}"
         for place in np.argwhere(wrong)[:_ELEMENTS_SHOWN].tolist()
     ]
     return f"{wrong.sum()} elements of {got_type} differ: {', '.join(shown)}" if shown else ""

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from jax_embag._checkpoints.move_rows import Member, Part
+from jax_embag._checkpoints.move_rows import Part
 from jax_embag._checkpoints.nested_dicts import Held, Node, Path, Slot, show
 from jax_embag._formats.stack_names import without_digest
 from jax_embag._layers import specs
@@ -14,8 +14,10 @@ from jax_embag._validation.error_context import naming
 TableSpecs: TypeAlias = Mapping[str, TableSpec]
 
 
-def as_collections(given: object, name: str) -> list[TableSpecs]:
-    listed: Any = () if given is None else given if isinstance(given, list | tuple) else [given]
+def as_collections(given: Any, name: str) -> list[TableSpecs]:
+    if given is None:
+        return []
+    listed = given if isinstance(given, list | tuple) else [given]
     with naming(name):
         for tables in listed:
             specs.tables_of_features(tables)
@@ -93,8 +95,8 @@ class Tables:
         members, height = stacks.members[names[0]], stacks.shapes[names[0]][0]
         places = [stacks.places[table] for table in members]
         return [
-            Part(table, node, height, Member(start, rows, i, len(members)))
-            for i, (table, (_, start, rows)) in enumerate(zip(members, places, strict=True))
+            Part(table, node, height, rows, start, members)
+            for table, (_, start, rows) in zip(members, places, strict=True)
         ]
 
     def _apart(self, path: Path, node: Slot | Held) -> list[Part]:
@@ -105,4 +107,4 @@ class Tables:
             name = min(known.values()) if height is None else known.get(height)
         else:
             name = key.removeprefix(prefix) if key == SINGLE or key.startswith(prefix) else None
-        return [] if name is None else [Part(name, node, height)]
+        return [] if name is None else [Part(name, node, height, rows=height)]

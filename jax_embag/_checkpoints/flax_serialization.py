@@ -1,7 +1,6 @@
 """Teaches `flax.serialization` this package's pytrees, without importing Flax."""
 
 import copy
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -35,12 +34,12 @@ class _RegisterOnImport:
         spec = next(filter(None, (x.find_spec(name, *args, **kwargs) for x in others)), None)
         if spec is not None:
             loader: Any = copy.copy(spec.loader)  # A loader may serve other modules too.
-            loader.exec_module = functools.partial(_execute, loader.exec_module)
+            loader.exec_module = functools.partial(_import_and_register, loader.exec_module)
             spec.loader = loader
         return spec
 
 
-def _execute(exec_module: Callable[[object], None], flax: object) -> None:
+def _import_and_register(exec_module: Callable[[object], None], flax: object) -> None:
     exec_module(flax)
     _register(flax)
 
@@ -53,14 +52,13 @@ def _register(flax: Any) -> None:
 
 def _to_state_dict(flax: Any, value: Any) -> Any:
     """It has the static fields too. Bytes of one shape may be those of several bits and widths."""
-    return flax.to_state_dict({x.name: getattr(value, x.name) for x in dataclasses.fields(value)})
+    return flax.to_state_dict(vars(value))
 
 
 def _from_state_dict(flax: Any, target: Any, state: object) -> Any:
-    fields = {x.name: getattr(target, x.name) for x in dataclasses.fields(target)}
     stored = None
-    if isinstance(state, dict) and state.keys() == fields.keys():
-        stored = type(target)(**flax.from_state_dict(fields, state))
+    if isinstance(state, dict) and state.keys() == vars(target).keys():
+        stored = type(target)(**flax.from_state_dict(vars(target), state))
     if _form(stored) != _form(target):
         raise ValueError(
             f"At {flax.current_path()}, the target is {target}, but the checkpoint holds "

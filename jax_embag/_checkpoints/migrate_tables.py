@@ -59,7 +59,8 @@ def migrate_tables(
     names = list(drop) if isinstance(drop, Iterable) and not isinstance(drop, str) else [None]
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"drop must be a list of names, but got {drop!r}.")
-    (source, sources), (target, targets) = nested_dicts.nested(saved), nested_dicts.nested(fresh)
+    source, sources = nested_dicts.nested(saved)
+    target, targets = nested_dicts.nested(fresh)
     before, after = as_collections(old, "old"), as_collections(new, "new")
     tables = Tables(before, after, sources), Tables(after, before, targets)
     _Migration(*tables, map(str, names)).fill(source, target, ())
@@ -86,18 +87,18 @@ class _Migration:
         elif (
             isinstance(saved, Held)
             and isinstance(fresh, Held)
-            and (height := self._height(saved, fresh))
+            and (height := self._common_height(saved, fresh))
         ):
-            name = "".join(path[-1:])  # Only its max_ids has changed.
-            move_rows.move([(Part(name, saved, height), Part(name, fresh, height))])
+            name = "".join(path[-1:])  # The two `HeldRows` differ only in their max_ids.
+            move_rows.move([(Part(name, saved, height, height), Part(name, fresh, height, height))])
         elif not self._is_dropped(path):
             _refuse(saved, fresh, path)
 
     def _is_dropped(self, path: Path) -> bool:
         return any(path[-len(name) :] == name for name in self._drop)
 
-    def _height(self, saved: Held, fresh: Held) -> int | None:
-        """The height of their parameter, if it is known and has not changed."""
+    def _common_height(self, saved: Held, fresh: Held) -> int | None:
+        """The height of the table that both hold gradients for, if it is known and unchanged."""
         height = self._new.height_of(fresh.ids.path[:-1])
         return height if height == self._old.height_of(saved.ids.path[:-1]) else None
 
@@ -114,7 +115,7 @@ class _Migration:
                 moves.setdefault(id(new.node), []).append((old, new))
         for own in moves.values():
             (old, new), *others = own
-            if not (others or old.member or new.member) and _is_unchanged(old, new):
+            if not (others or old.members or new.members) and _is_unchanged(old, new):
                 _copy(old.node, new.node)
             else:
                 move_rows.move(own)
@@ -159,15 +160,16 @@ class _Migration:
     def _fill_vocabulary(self, saved: dict[str, Slot], fresh: dict[str, Slot], path: Path) -> None:
         if self._is_dropped(path):  # Even one that fits: its table may have been dropped too.
             return
-        rows, counts = fresh["keys"].shape[0], [x["counts"].shape[0] > 1 for x in (saved, fresh)]
-        if saved["keys"].shape[0] > rows or counts[0] != counts[1]:
+        rows = fresh["keys"].shape[0]
+        had_counts, has_counts = (x["counts"].shape[0] > 1 for x in (saved, fresh))
+        if saved["keys"].shape[0] > rows or had_counts != has_counts:
             raise ValueError(
                 f"The vocabulary at {show(path)} has lost rows, or its min_count has changed to or "
                 "from 1. To start it afresh, name it in drop."
             )
         state = VocabularyArrays(**{name: slot.value for name, slot in saved.items()})
         if saved["keys"].shape[0] < rows:
-            state = Vocabulary(state, min_count=1 + counts[0], evict=None).grow(rows).state
+            state = Vocabulary(state, min_count=2 if had_counts else 1, evict=None).grow(rows).state
         for name, array in state._asdict().items():
             self.fill(Slot(saved[name].path, array), fresh[name], saved[name].path)
 
@@ -198,19 +200,21 @@ def _fits(saved: Node, fresh: Node | None) -> bool:
     if not (isinstance(saved, Slot) and isinstance(fresh, Slot)):
         return False
     # Older checkpoints have one accumulator of Wngrad for a stack. Each of its tables gets that.
-    if not saved.shape and move_rows.is_wngrads(fresh) and without_digest(fresh.path[-1]):
+    if not saved.shape and move_rows.is_wngrad_vector(fresh) and without_digest(fresh.path[-1]):
         return True
     return saved.shape == fresh.shape and fresh.takes_rows_of(saved)
 
 
 def _copy(saved: PyTree, fresh: PyTree) -> None:
-    for old, new in zip(saved, fresh, strict=True) if isinstance(saved, Held) else [(saved, fresh)]:
+    pairs = zip(saved, fresh, strict=True) if isinstance(saved, Held) else [(saved, fresh)]
+    for old, new in pairs:
         new.store(old.value if old.shape == new.shape else np.full(new.shape, old.on_host()))
 
 
 def _refuse(saved: Node, fresh: Node | None, path: Path) -> NoReturn:
     old, new = (x.values if isinstance(x, Held) else x for x in (saved, fresh))
-    found = "nothing" if new is None else new if isinstance(new, Slot) else "another kind of node"
+    found = "nothing" if new is None else "another kind of node"
+    found = str(new) if isinstance(new, Slot) else found
     raise ValueError(
         f"saved has {old if isinstance(old, Slot) else show(path)}, but fresh has {found} in its "
         "place. If its table has another height, pass the tables as old and new. Any other change "

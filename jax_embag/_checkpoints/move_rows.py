@@ -10,39 +10,28 @@ from jax_embag._checkpoints.nested_dicts import Held, Slot
 from jax_embag._formats.bag_csr import NO_ROW
 
 
-class Member(NamedTuple):
-    """A table's first row in its stack, its height, and which of how many tables it is."""
-
-    start: int
-    rows: int
-    position: int
-    num_tables: int
-
-
 class Part(NamedTuple):
     """One table's share of a parameter, or of that parameter's state.
 
     Attributes:
-        height: the parameter's, or None if it is not known.
-        member: None unless the parameter is a stack.
+        name: the table's name.
+        node: the parameter, or a leaf of its optimizer state.
+        height: the parameter's height, or None if it is not known.
+        rows: the table's height. It differs from `height` only in a stack.
+        start: the table's first row in the parameter.
+        members: if the parameter is a stack, the names of all its tables, in order.
     """
 
     name: str
     node: Slot | Held
     height: int | None
-    member: Member | None = None
+    rows: int | None
+    start: int = 0
+    members: Sequence[str] = ()
 
     @property
     def slot(self) -> Slot:
         return self.node.values if isinstance(self.node, Held) else self.node
-
-    @property
-    def start(self) -> int:
-        return self.member.start if self.member else 0
-
-    @property
-    def rows(self) -> int | None:
-        return self.member.rows if self.member else self.height
 
     def by_row(self) -> slice | None:
         """Its share of a leaf that has an entry for each row."""
@@ -52,15 +41,15 @@ class Part(NamedTuple):
 
     def by_table(self) -> int | None:
         """Its share of Wngrad's vector for a stack."""
-        if self.member and is_wngrads(self.slot) and self.slot.shape[0] == self.member.num_tables:
-            return self.member.position
+        if self.members and is_wngrad_vector(self.slot) and self.slot.shape[0] == len(self.members):
+            return self.members.index(self.name)
         return None
 
 
 Move: TypeAlias = tuple[Part, Part]
 
 
-def is_wngrads(slot: Slot) -> bool:
+def is_wngrad_vector(slot: Slot) -> bool:
     return "b" in slot.path[:-1] and len(slot.shape) == 1
 
 
@@ -85,27 +74,29 @@ def _refuse(old: Part, new: Part) -> NoReturn:
 
 
 def _move_arrays(moves: Sequence[Move], target: Slot) -> None:
-    array, shared = np.array(target.on_host()), False
+    array = np.array(target.on_host())
+    is_filled = False
     for old, new in moves:
-        values, rows, place = old.slot.on_host(), old.by_row(), new.by_row()
-        if rows and place and target.takes_rows_of(old.slot):
-            array[place][: rows.stop - rows.start] = target.converted(values[rows])
+        values, old_rows, new_rows = old.slot.on_host(), old.by_row(), new.by_row()
+        if old_rows and new_rows and target.takes_rows_of(old.slot):
+            array[new_rows][: old_rows.stop - old_rows.start] = target.converted(values[old_rows])
             continue
         index = old.by_table()
         values = target.converted(np.asarray(values if index is None else values[index]))
         if (index := new.by_table()) is not None and not values.shape:
             array[index] = values
-        # Anything else belongs to a whole parameter, so the tables that meet there must agree.
-        elif rows or place or values.shape != array.shape or (shared and (values != array).any()):
+            continue
+        # Any other state is one value for the whole parameter, so all its tables must agree on it.
+        fits = not (old_rows or new_rows) and values.shape == array.shape
+        if not fits or (is_filled and (values != array).any()):
             _refuse(old, new)
-        else:
-            array, shared = values, True
+        array, is_filled = values, True
     target.store(array)
 
 
 def _move_held(moves: Sequence[Move], target: Held) -> None:
     """Renumbers the rows that `multi_steps` holds, and lays them out for the new height."""
-    pairs = [_waiting(*x) for x in moves]
+    pairs = [_held_gradients(*x) for x in moves]
     ids, values = (np.concatenate(x) for x in zip(*pairs, strict=True))
     new_ids = np.full(target.ids.shape, NO_ROW, target.ids.value.dtype)
     new_values = np.zeros(target.values.shape, values.dtype)
@@ -129,11 +120,11 @@ def _move_held(moves: Sequence[Move], target: Held) -> None:
     target.values.store(new_values)
 
 
-def _waiting(old: Part, new: Part) -> tuple[HostArray, HostArray]:
+def _held_gradients(old: Part, new: Part) -> tuple[HostArray, HostArray]:
     """One table's ids, in their new numbers, and their gradients."""
     assert isinstance(old.node, Held)
     ids = old.node.ids.on_host().astype(np.int64) - old.start
-    own = (ids >= 0) & (ids < old.member.rows) if old.member else ids >= 0
-    if not new.slot.takes_rows_of(old.slot) or (new.rows and (ids[own] >= new.rows).any()):
+    in_table = (ids >= 0) & (ids < old.rows) if old.members and old.rows else ids >= 0
+    if not new.slot.takes_rows_of(old.slot) or (new.rows and (ids[in_table] >= new.rows).any()):
         _refuse(old, new)
-    return ids[own] + new.start, new.slot.converted(old.slot.on_host()[own])
+    return ids[in_table] + new.start, new.slot.converted(old.slot.on_host()[in_table])

@@ -154,11 +154,7 @@ def _recognised(node: Any, path: Path) -> Node:
         table.quantized = tuple(int(inside[x].value) for x in ("bits", "features") if x in inside)
         return table
     if inside.keys() == {*Held._fields}:
-        ids = inside["ids"]
-        if (
-            len(ids.shape) == 1
-            and ids.shape == inside["values"].shape[:1]
-            and is_integer(ids.value.dtype)
-        ):
-            return Held(**inside)
+        ids, values = inside["ids"], inside["values"]
+        if len(ids.shape) == 1 and ids.shape == values.shape[:1] and is_integer(ids.value.dtype):
+            return Held(ids, values)
     return inside

@@ -1,6 +1,7 @@
 """A batch of bags as a CSR matrix, with a row for each bag and a column for each table row."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, Self
 
@@ -125,7 +126,7 @@ class BagCSR:
     def scaled_weights(self, weights: Array | None, dtype: DType) -> Array | None:
         """The weights times the scales, or None if both are absent."""
         present = [x.astype(dtype) for x in (weights, self.scales) if x is not None]
-        return present[0] * present[1] if len(present) == 2 else next(iter(present), None)
+        return functools.reduce(jnp.multiply, present) if present else None
 
     def accumulation_dtype(self, dtype: DType, *operands: Array | None) -> DType:
         """The type that sums run in, for a result of `dtype` from these operands."""

@@ -12,6 +12,7 @@ import numpy as np
 from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import canonical, is_integer
 from jax_embag._base.types import AnyArray, Array, ArrayInput, HostArray, PyTree
+from jax_embag._formats.export_registry import exportable
 from jax_embag._formats.raw_ids import RawIds
 from jax_embag._validation import known_values
 from jax_embag._validation.arrays import (
@@ -25,6 +26,7 @@ from jax_embag._validation.arrays import (
 _FIELDS = ("indices", "offsets", "weights")
 
 
+@exportable
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
 class Bags:
@@ -60,17 +62,18 @@ class Bags:
             check_limits(num_bags=math.prod(shape[:-1]) * (shape[-1] - 1))
         check_size(indices)
         check_size(weights)
-        ids, starts = _converted(indices, "indices"), _converted(offsets, "offsets")
-        own_weights = _converted(weights, "weights")
+        ids: Any = as_integers(indices, "indices") if _needs_conversion(indices) else indices
+        starts: Any = as_integers(offsets, "offsets") if _needs_conversion(offsets) else offsets
+        factors: Any = as_reals(weights, "weights") if _needs_conversion(weights) else weights
         if _would_wrap(starts):
             known_values.check_fits(starts, "offsets")
         if _would_wrap(ids):
             known = known_values.on_host(starts) if isinstance(starts, np.ndarray | Array) else None
             closed = known is not None and known.ndim == ids.ndim == 1 and known.size
             known_values.check_fits(ids[: starts[-1]] if closed else ids, "indices")
-        if _would_wrap(own_weights):
-            own_weights = own_weights.astype(np.float64)
-        vars(self).update(indices=ids, offsets=starts, weights=own_weights)
+        if _would_wrap(factors):
+            factors = factors.astype(np.float64)
+        vars(self).update(indices=ids, offsets=starts, weights=factors)
 
     @classmethod
     def from_lengths(
@@ -101,37 +104,24 @@ class Bags:
             )
         return cls(ids, _offsets_of(host_counts, ids.size), weights)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], None]:
-        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _FIELDS], None
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], tuple[()]]:
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _FIELDS], ()
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: Iterable[PyTree]) -> "Bags":
+    def tree_unflatten(cls, _: tuple[()], children: Iterable[PyTree]) -> "Bags":
         bags = object.__new__(cls)
         vars(bags).update(zip(_FIELDS, children, strict=True))
         return bags
 
 
-jax.export.register_pytree_node_serialization(
-    Bags,
-    serialized_name="jax_embag.Bags",
-    serialize_auxdata=lambda _: b"",
-    deserialize_auxdata=lambda _: None,
-)
-
-
-def _converted(value: object, name: str) -> Any:
-    convert = as_reals if name == "weights" else as_integers
-    return convert(value, name) if _is_foreign(value) else value
-
-
-def _is_foreign(value: object) -> bool:
+def _needs_conversion(value: object) -> bool:
     """Whether a field needs converting. JAX also builds a `Bags` of `vmap` axes or of shardings."""
     if type(value) in (list, tuple, range) or isinstance(value, np.ma.MaskedArray):
         return True
     if isinstance(value, np.ndarray):
         return bool(value.dtype == object)
-    is_ours = isinstance(value, jax.Array | np.generic | RawIds) or hasattr(value, "__jax_array__")
-    return hasattr(type(value), "__array__") and not is_ours
+    is_kept = isinstance(value, jax.Array | np.generic | RawIds) or hasattr(value, "__jax_array__")
+    return hasattr(type(value), "__array__") and not is_kept
 
 
 def _would_wrap(value: object) -> bool:

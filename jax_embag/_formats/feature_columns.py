@@ -95,7 +95,12 @@ def _weights_of(weights: ListColumn, ids: ListColumn) -> HostArray:
     if (ids.is_flat or weights.is_flat) and not ids.values.size:
         # A column of nothing but nulls may have been read as scalars where lists were meant.
         weights, ids = (ListColumn(x.values[:0], x.lengths[:0]) for x in (weights, ids))
-    _check_lengths(weights.lengths, ids.lengths)
+    if (differing := np.flatnonzero(weights.lengths != ids.lengths)).size:
+        bag = differing[0]
+        raise ValueError(
+            f"weights[{bag}] has {weights.lengths[bag]} entries, but {_IDS}[{bag}] has "
+            f"{ids.lengths[bag]}. Give one weight for each id."
+        )
     values, locate = weights.values, _locate_in(weights, "weights")
     if values.dtype == object:
         values = python_objects.as_float64(values, "weights", locate)
@@ -113,15 +118,5 @@ def _weights_of(weights: ListColumn, ids: ListColumn) -> HostArray:
             where = _locate_in(weights._replace(present=None), "weights")(int(np.argmax(missing)))
             raise ValueError(f"{where} is null, but its id is not. Fill it in, or drop the id.")
         wanted = None if wanted is None else wanted[weights.present]
-    return (values if wanted is None else values[wanted]).astype(
-        canonical(values.dtype), copy=False
-    )
-
-
-def _check_lengths(of_weights: HostArray, of_ids: HostArray) -> None:
-    if (differing := np.flatnonzero(of_weights != of_ids)).size:
-        bag = differing[0]
-        raise ValueError(
-            f"weights[{bag}] has {of_weights[bag]} entries, but {_IDS}[{bag}] has {of_ids[bag]}. "
-            "Give one weight for each id."
-        )
+    kept = values if wanted is None else values[wanted]
+    return kept.astype(canonical(kept.dtype), copy=False)

@@ -1,7 +1,6 @@
 """The bags of several features as one batch."""
 
 import dataclasses
-import json
 from collections import Counter
 from collections.abc import Iterable
 
@@ -9,8 +8,10 @@ import jax
 
 from jax_embag._base.types import PyTree
 from jax_embag._formats.bags import Bags
+from jax_embag._formats.export_registry import exportable
 
 
+@exportable
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
 class KeyedBags:
@@ -50,14 +51,6 @@ class KeyedBags:
         keyed, (bags,) = object.__new__(cls), children
         vars(keyed).update(names=names, bags=bags)
         return keyed
-
-
-jax.export.register_pytree_node_serialization(
-    KeyedBags,
-    serialized_name="jax_embag.KeyedBags",
-    serialize_auxdata=lambda names: json.dumps(names).encode(),
-    deserialize_auxdata=lambda stored: tuple(json.loads(bytes(stored))),
-)
 
 
 def checked_names(names: Iterable[str]) -> tuple[str, ...]:

@@ -95,7 +95,8 @@ def pack_features(
         >>> keyed.bags.indices, keyed.bags.offsets
         (array([7, 9, 2, 0], dtype=int32), array([0, 2, 2, 2, 3], dtype=int32))
     """
-    columns, raw = _by_feature(columns, "columns"), flag(raw, "raw")
+    columns = _by_feature(columns, "columns")
+    raw = flag(raw, "raw")
     weights = {} if weights is None else _by_feature(weights, "weights")
     names = checked_names(list(columns))
     _check_sizes(list(columns.values()), capacity, num_bags, shards)
@@ -146,7 +147,8 @@ def _packed(
     raw: bool,
     shards: int | None,
 ) -> Bags:
-    given, count = len(features[0].lengths), 1 if shards is None else int(shards)
+    given = len(features[0].lengths)
+    count = 1 if shards is None else int(shards)
     num_bags = _room(num_bags, "num_bags", f"There are {given} bags", given, given)
     if num_bags % count:
         raise ValueError(
@@ -162,7 +164,8 @@ def _packed(
 
     offsets = _offsets([[x.lengths for x in part] for part in parts], num_bags // count)
     id_type = np.result_type(*(x.id_type for x in features))
-    ids, weights = _joined([[x.ids for x in part] for part in parts], capacity, id_type), None
+    ids = _joined([[x.ids for x in part] for part in parts], capacity, id_type)
+    weights = None
     if (dtype := _weight_type(features)) is not None:
         own_weights = [[_weights_or_ones(x, dtype) for x in part] for part in parts]
         weights = _joined(own_weights, capacity, dtype)
@@ -213,7 +216,7 @@ def _weight_type(features: Sequence[FeatureColumn]) -> DType | None:
         return None
     # A feature without ids in this batch has weights of the default type, which must not count.
     typed = [x for x in given if x.size] or given
-    dtypes: set[DType] = {x.dtype for x in typed} - {np.dtype(bool)} or {np.dtype(bool)}
+    dtypes: set[DType] = {x.dtype for x in typed if x.dtype != bool} or {np.dtype(bool)}
     if len(dtypes) == 1:
         return dtypes.pop()
     # JAX's promotion would round an integer to a 16-bit float, or wrap uint32 into int32.

@@ -1,15 +1,16 @@
 """Tables of 8, 4 or 2 bits an element, in PyTorch's layout. `ffi/common/types.h` describes it."""
 
 import dataclasses
-import json
 from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_embag._base.jit import always_jit
 from jax_embag._base.limits import check_limits
 from jax_embag._base.types import AnyArray, Array, ArrayInput, DType, HostArray
+from jax_embag._formats.export_registry import exportable
 from jax_embag._sharding import mesh as meshes
 from jax_embag._validation import known_values
 from jax_embag._validation.arrays import as_array, describe, is_traced
@@ -56,6 +57,7 @@ def halves_that_span(low: HostArray, high: HostArray, bits: int) -> HostArray:
     return np.hstack([scale, offset])
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTable:
@@ -139,8 +141,7 @@ class QuantizedTable:
 
     def dequantize(self) -> Array:
         """The float32 table `[V, D]` that this stands for."""
-        table: Array = _dequantize(self.checked("The table"))
-        return table
+        return decode(self.checked("The table").packed, self.bits, self.features)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -173,14 +174,7 @@ class QuantizedTable:
         return f"QuantizedTable(shape={self.shape}, bits={self.bits})"
 
 
-jax.export.register_pytree_node_serialization(
-    QuantizedTable,
-    serialized_name="jax_embag.QuantizedTable",
-    serialize_auxdata=lambda sizes: json.dumps(sizes).encode(),
-    deserialize_auxdata=lambda stored: tuple(json.loads(bytes(stored))),
-)
-
-
+@always_jit(1, 2)
 def decode(rows: Array, bits: int, features: int) -> Array:
     """The values of packed rows `[..., bytes]`."""
     dtype, leading = scale_type(bits), rows.shape[:-1]
@@ -190,11 +184,6 @@ def decode(rows: Array, bits: int, features: int) -> Array:
     codes = parts.reshape(*leading, codes.shape[-1] * (8 // bits))[..., :features]
     pairs = pairs.astype(np.float32)
     return codes.astype(np.float32) * pairs[..., :1] + pairs[..., 1:]
-
-
-@jax.jit
-def _dequantize(table: QuantizedTable) -> Array:
-    return decode(table.packed, table.bits, table.features)
 
 
 def _on_host(packed: AnyArray) -> HostArray:

@@ -11,11 +11,13 @@ import numpy as np
 import xxhash
 
 from jax_embag._base.types import AnyArray, HostArray, Shape
+from jax_embag._formats.export_registry import exportable
 from jax_embag._validation import known_values, python_objects
 from jax_embag._validation.arrays import as_exact_array, check_size
 from jax_embag._validation.python_objects import Locate
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class RawIds:
@@ -56,14 +58,6 @@ class RawIds:
             "These are raw ids, which are keys and not rows. Map them to rows first, with hash_ids "
             "or a Vocabulary."
         )
-
-
-jax.export.register_pytree_node_serialization(
-    RawIds,
-    serialized_name="jax_embag.RawIds",
-    serialize_auxdata=lambda _: b"",
-    deserialize_auxdata=lambda _: (),
-)
 
 
 def raw_ids(values: object) -> RawIds:

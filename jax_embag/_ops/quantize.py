@@ -20,10 +20,8 @@ from jax_embag._formats.quantized import (
 )
 from jax_embag._formats.table_input import ALIGNMENT
 from jax_embag._ops.refine_scales import fit_grid
-from jax_embag._validation.arrays import as_array, as_table, is_traced
+from jax_embag._validation.arrays import as_table, is_traced
 from jax_embag._validation.scalars import flag
-
-_ONE = np.float32(1)
 
 
 def quantize(table: ArrayInput, bits: int = 8, *, refine: bool = True) -> QuantizedTable:
@@ -85,15 +83,13 @@ def _packed_shards(source: Array, bits: int, refine: bool) -> Array:
 def _packed(table: Any, first_row: int, bits: int, refine: bool) -> HostArray:
     """The result is aligned, so that JAX need not copy it."""
     height, width = table.shape
-    size = height * row_bytes(width, bits)
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    packed = memory[-memory.ctypes.data % ALIGNMENT :][:size].reshape(
-        height, row_bytes(width, bits)
-    )
+    shape = height, row_bytes(width, bits)
+    memory = np.empty(shape[0] * shape[1] + ALIGNMENT, np.uint8)
+    packed = np.ndarray(shape, np.uint8, memory, offset=-memory.ctypes.data % ALIGNMENT)
     step = max(min(BLOCK_ELEMENTS // max(width, 1), height), 1)
     for start in range(0, height, step):
         start = min(start, height - step)  # Blocks of one shape share a compiled fit.
-        block = np.asarray(as_table(as_array(table[start : start + step], "table")))
+        block = np.asarray(as_table(table[start : start + step]))
         with np.errstate(all="ignore"):
             rows = block.astype(np.float32, order="C")
             packed[start : start + step] = _packed_block(rows, first_row + start, bits, refine)
@@ -113,7 +109,7 @@ def _packed_block(rows: HostArray, first_row: int, bits: int, refine: bool) -> H
         )
     codes = _codes(rows, pairs, inverse, top)
     if refine and rows.size:
-        spans = np.where(high > low, high - low, _ONE)
+        spans = np.where(high > low, high - low, np.float32(1))
         fitted = np.asarray(fit_grid((rows - low) / spans, bits)) * spans
         fitted += low * np.array([0, 1], np.float32)
         grids = [fitted.astype(pairs.dtype)]

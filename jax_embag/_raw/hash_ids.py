@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -52,50 +53,46 @@ def hash_ids(
         >>> je.hash_ids(users, 1000).shape, je.hash_ids((users[:, None], films), 1000).shape
         ((2,), (2, 3))
     """
-    seed, heights = integer(seed, "seed") % 2**64, _heights(num_rows, raw)
+    seed = integer(seed, "seed") % 2**64
+    heights = _heights(num_rows, raw)
     if not isinstance(raw, tuple):
         return key_batches.with_rows(raw, _hash([key_batches.check(raw)], heights, seed))
     if not raw or any(isinstance(x, Bags | KeyedBags) for x in raw):
         raise TypeError("A tuple must hold one or more RawIds, and no bags, to be crossed.")
-    parts = [key_batches.check(x, f"raw[{i}]") for i, x in enumerate(raw)]
+    batches = [key_batches.check(x, f"raw[{i}]") for i, x in enumerate(raw)]
+    shapes = [x.shape for x in raw]
     try:
-        shape = jnp.broadcast_shapes(*(x.shape for x in raw))
+        shape = jnp.broadcast_shapes(*shapes)
     except ValueError as error:
-        shapes = [x.shape for x in raw]
         raise ValueError(
             f"The raw ids have the shapes {shapes}, which do not broadcast."
         ) from error
     check_limits(num_ids=math.prod(shape), context=", one for each combination")
-    return _hash(parts, heights, seed)
+    return _hash(batches, heights, seed)
 
 
-def _heights(num_rows: int | Mapping[str, int], raw: object) -> tuple[int, ...]:
-    """One height, or one for each feature."""
-    named: dict[str, Any] = {"num_rows": num_rows}
+def _heights(num_rows: Any, raw: object) -> tuple[int, ...]:
+    """Checks `num_rows`, and returns one height, or one for each feature of a `KeyedBags`."""
+    named = {"num_rows": num_rows}
     if isinstance(num_rows, Mapping) and isinstance(raw, KeyedBags):
         if missing := [name for name in raw.names if name not in num_rows]:
             raise ValueError(f"num_rows lacks the features {missing}.")
         if (raw.bags.offsets.shape[-1] - 1) % len(raw.names):
             raise ValueError("The KeyedBags must have a bag for each of its features and samples.")
         named = {f"num_rows[{name!r}]": num_rows[name] for name in raw.names}
-    heights = tuple(integer(height, name, least=1) for name, height in named.items())
-    if max(heights) > _MAX_ROWS:
-        raise ValueError(f"num_rows is {max(heights)}, but at most {_MAX_ROWS} are supported.")
-    return heights
+    return tuple(integer(height, name, least=1, most=_MAX_ROWS) for name, height in named.items())
 
 
 @always_jit(1, 2)
-def _hash(parts: list[Batch], heights: tuple[int, ...], seed: int) -> Array:
+def _hash(batches: list[Batch], heights: tuple[int, ...], seed: int) -> Array:
     state = hashing.mix(Words.constant(seed + hashing.GOLDEN))
-    for part in parts:
-        words = (
-            jnp.broadcast_arrays(*pair) for pair in zip(state, Words.of(part.words), strict=True)
-        )
-        state = hashing.mix(Words(*(a ^ b for a, b in words)))
+    for batch in batches:
+        with jax.numpy_rank_promotion("allow"):
+            state = hashing.mix(state.xor(Words.of(batch.words)))
     limits = jnp.asarray(np.array(heights, np.uint32))
     if len(heights) == 1:
         return hashing.below(state, limits[0]).astype(np.int32)
-    _, offsets = bag_setup.as_kernels_take(state.low, jnp.asarray(parts[0].offsets))
+    _, offsets = bag_setup.as_kernels_take(state.low, jnp.asarray(batches[0].offsets))
     assert offsets is not None
     features = segments.feature_ids(offsets, state.low.shape[-1], len(heights))
     return hashing.below(state, segments.take(limits, features)).astype(np.int32)

@@ -1,13 +1,13 @@
 """Takes the keys out of the three forms of raw ids, and puts rows back in their place."""
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_embag._base.limits import check_limits
-from jax_embag._base.types import AnyArray, Array, HostArray
+from jax_embag._base.types import AnyArray, Array
 from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._formats.bags import Bags
 from jax_embag._formats.keyed_bags import KeyedBags
@@ -53,19 +53,12 @@ def check(raw: Raw, name: str = "raw") -> Batch:
         return Batch(keys.words)
     offsets = as_integers(bags.offsets, "offsets")
     bag_arguments.check_shapes(jax.ShapeDtypeStruct(keys.shape, np.uint64), offsets, True)
-
-    def check_offsets(known: HostArray | None) -> None:
-        if known is not None:
-            known_values.check_offsets(known, keys.shape[-1])
-
-    bag_arguments.in_each_part(check_offsets, offsets)
+    bag_arguments.in_each_part(lambda x: known_values.check_offsets(x, keys.shape[-1]), offsets)
     return Batch(keys.words, offsets)
 
 
-def with_rows(raw: Raw, rows: Array) -> Array | Bags | KeyedBags:
-    """The same form as `raw`."""
-    if isinstance(raw, RawIds):
-        return rows
-    bags = raw.bags if isinstance(raw, KeyedBags) else raw
-    new = Bags(rows, bags.offsets, bags.weights)
-    return KeyedBags(raw.names, new) if isinstance(raw, KeyedBags) else new
+def with_rows(raw: Raw, rows: Array) -> Any:
+    """Returns `raw` with its keys replaced by these rows: an array, `Bags` or `KeyedBags`."""
+    if isinstance(raw, KeyedBags):
+        return KeyedBags(raw.names, with_rows(raw.bags, rows))
+    return Bags(rows, raw.offsets, raw.weights) if isinstance(raw, Bags) else rows

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 from typing import Any, Self
 
 import jax
@@ -13,6 +12,7 @@ from jax_embag._base.jit import always_jit
 from jax_embag._base.types import Array, ArrayInput, HostArray
 from jax_embag._formats import segments
 from jax_embag._formats.bag_csr import STATIC
+from jax_embag._formats.export_registry import exportable
 from jax_embag._formats.raw_ids import raw_ids, to_keys
 from jax_embag._primitives.insert_keys import MAX_COUNT, VocabularyArrays, insert_keys
 from jax_embag._primitives.key_index import MAX_VOCABULARY_ROWS, find_keys
@@ -23,6 +23,7 @@ from jax_embag._validation.arrays import as_integers, describe, is_traced, requi
 from jax_embag._validation.scalars import integer
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Vocabulary:
@@ -57,8 +58,8 @@ class Vocabulary:
             evict: with "lru", a full vocabulary gives a new key the row of one that has long been
                 unused. With None, it gives new keys -1.
         """
-        num_rows = _at_most(MAX_VOCABULARY_ROWS, num_rows, "num_rows")
-        min_count = _at_most(MAX_COUNT, min_count, "min_count")
+        num_rows = integer(num_rows, "num_rows", least=1, most=MAX_VOCABULARY_ROWS)
+        min_count = integer(min_count, "min_count", least=1, most=MAX_COUNT)
         if not (evict is None or (isinstance(evict, str) and evict == "lru")):
             raise ValueError(f"evict must be 'lru' or None, but got {evict!r}.")
         return cls(VocabularyArrays.empty(num_rows, min_count), min_count, evict)
@@ -74,7 +75,7 @@ class Vocabulary:
             **options: those of `empty`.
         """
         ids = np.asarray(require_vector(as_integers(rows, "rows"), "rows"))
-        _at_most(MAX_VOCABULARY_ROWS, max(len(ids), 1), "The length of rows")
+        integer(len(ids), "The length of rows", most=MAX_VOCABULARY_ROWS)
         words = np.asarray(require_vector(raw_ids(keys), "keys").words)
         empty = cls.empty(num_rows, **options)
         if len(ids) != len(words):
@@ -117,9 +118,8 @@ class Vocabulary:
     def lookup(self, raw: Raw) -> Any:
         """The keys' int32 ids, in the form of `raw`. It neither inserts nor counts as a use."""
         state = self._checked()
-        return key_batches.with_rows(
-            raw, _lookup(state.keys, state.key_index, key_batches.check(raw))
-        )
+        rows = _lookup(state.keys, state.key_index, key_batches.check(raw))
+        return key_batches.with_rows(raw, rows)
 
     def items(self) -> tuple[HostArray, HostArray]:
         """The uint64 keys and their int32 rows, on the host, in the order of the rows."""
@@ -130,7 +130,8 @@ class Vocabulary:
 
     def grow(self, num_rows: int) -> Self:
         """Adds free rows at the end, on the host. Every key keeps its row, age and count."""
-        num_rows, old = integer(num_rows, "num_rows", least=self.num_rows), self._on_host("grow")
+        num_rows = integer(num_rows, "num_rows", least=self.num_rows)
+        old = self._on_host("grow")
         empty = self.empty(num_rows, min_count=self.min_count, evict=self.evict).state
         _, rows = self.items()
         state = build_vocabulary.holding(np.asarray(old.keys)[rows], rows, empty)._replace(
@@ -167,24 +168,12 @@ class Vocabulary:
 jax.export.register_namedtuple_serialization(
     VocabularyArrays, serialized_name="jax_embag.VocabularyArrays"
 )
-jax.export.register_pytree_node_serialization(
-    Vocabulary,
-    serialized_name="jax_embag.Vocabulary",
-    serialize_auxdata=lambda options: json.dumps(options).encode(),
-    deserialize_auxdata=lambda stored: tuple(json.loads(bytes(stored))),
-)
 
 
 @functools.cache
 def _types_of_empty(num_rows: int, min_count: int) -> VocabularyArrays:
     types: VocabularyArrays = jax.eval_shape(lambda: VocabularyArrays.empty(num_rows, min_count))
     return types
-
-
-def _at_most(limit: int, value: int, name: str) -> int:
-    if integer(value, name, least=1) > limit:
-        raise ValueError(f"{name} is {value}, but at most {limit} is supported.")
-    return int(value)
 
 
 def _require_distinct(values: HostArray, name: str) -> None:

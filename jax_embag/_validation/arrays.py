@@ -106,9 +106,8 @@ def as_exact_array(value: Any, name: str, *, keep_objects: bool = False) -> AnyA
     if _is_sequence(value):
         return _from_lists(value, name, keep_objects)
     if columns := data_frames.named_columns(value):
-        return np.stack(
-            python_objects.of_one_type([data_frames.to_array(x) for _, x in columns]), 1
-        )
+        arrays = [data_frames.to_array(column) for _, column in columns]
+        return np.stack(python_objects.of_one_type(arrays), axis=1)
     return as_array(value, name)
 
 
@@ -123,20 +122,19 @@ def _from_lists(lists: Sequence[Any], name: str, keep_objects: bool) -> AnyArray
         check_limits(num_ids=math.prod(shape))
         items = functools.reduce(operator.iconcat, items, [])
     if not python_objects.any_is_list(items):
-        return (
-            python_objects.array_of(items).reshape(shape) if keep_objects else as_array(lists, name)
-        )
+        if keep_objects:
+            return python_objects.array_of(items).reshape(shape)
+        return as_array(lists, name)
     if not all(map(python_objects.is_list, items)):
         raise _not_rectangular(name)
     check_limits(num_ids=sum(math.prod(outer_shape(x)) for x in items))
     parts = [as_exact_array(x, name, keep_objects=keep_objects) for x in items]
     if len({x.shape for x in parts}) > 1:
         raise _not_rectangular(name)
+    shape += parts[0].shape
     if any(map(is_traced, parts)):
-        return jnp.asarray(parts).reshape(*shape, *parts[0].shape)
-    return np.array(python_objects.of_one_type([*map(np.asarray, parts)])).reshape(
-        *shape, *parts[0].shape
-    )
+        return jnp.asarray(parts).reshape(shape)
+    return np.array(python_objects.of_one_type([*map(np.asarray, parts)])).reshape(shape)
 
 
 def as_integers(value: object, name: str) -> AnyArray:
@@ -165,9 +163,8 @@ def as_integers(value: object, name: str) -> AnyArray:
 def as_reals(value: object, name: str) -> AnyArray:
     array = as_exact_array(value, name)
     if array.dtype == object:
-        return python_objects.as_float64(
-            np.asarray(array), name, python_objects.locate_in(name, array.shape)
-        )
+        locate = python_objects.locate_in(name, array.shape)
+        return python_objects.as_float64(np.asarray(array), name, locate)
     if not is_real(array.dtype):
         raise TypeError(f"{name} must hold floats, integers or bools, but got {describe(array)}.")
     return array
@@ -184,11 +181,8 @@ def as_floats(value: object, name: str, hint: str = "") -> AnyArray:
 
 
 def as_tables(value: object, name: str, convert: Callable[[object, str], Any]) -> list[Any]:
-    if (
-        isinstance(value, Mapping | str)
-        or hasattr(value, "shape")
-        or not isinstance(value, Iterable)
-    ):
+    is_single = isinstance(value, Mapping | str) or hasattr(value, "shape")
+    if is_single or not isinstance(value, Iterable):
         raise TypeError(
             f"{name} must be a list or tuple of tables, but got {type(value).__name__}. For one "
             "table, pass [table]; the tables come before the ids."

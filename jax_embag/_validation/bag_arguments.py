@@ -85,26 +85,28 @@ def check_values(
         check_ids(ids, num_rows, options)
         return
 
-    def check(own_ids: HostArray | None, own_offsets: HostArray | None) -> None:
+    def check(known_ids: HostArray | None, known_offsets: HostArray | None) -> None:
         used = None if closed else slice(0 if offsets.size == 0 else None)
-        if own_offsets is not None:
-            known_values.check_offsets(own_offsets, ids.shape[-1])
-            used = slice(int(own_offsets[-1])) if closed else used
-        if own_ids is not None:
-            check_ids(own_ids, num_rows, options, used)
+        if known_offsets is not None:
+            known_values.check_offsets(known_offsets, ids.shape[-1])
+            used = slice(int(known_offsets[-1])) if closed else used
+        if known_ids is not None:
+            check_ids(known_ids, num_rows, options, used)
 
     in_each_part(check, ids, offsets)
 
 
 def in_each_part(check: Callable[..., None], *arrays: AnyArray) -> None:
-    """Calls `check` on the values of flat ids or offsets, or on each of their parts.
+    """Calls `check` on the arrays' values, or on each row of them if the batch is in parts.
 
-    It gets None for an array whose values are not known.
+    `check` gets None for an array whose values are not known, and is not called if none are.
     """
     values = [*map(known_values.on_host, arrays)]
+    if all(x is None for x in values):
+        return
     if arrays[0].ndim == 1:
         check(*values)
-    elif any(x is not None for x in values):
+    else:
         for i in range(len(arrays[0])):
             with naming(f"part {i}"):
                 check(*(None if x is None else x[i] for x in values))

@@ -26,17 +26,11 @@ def id_out_of_range(where: str, value: object, num_rows: object) -> str:
     )
 
 
-def _first(mask: HostArray, name: str) -> tuple[tuple[np.intp, ...], str]:
-    """The position of the first marked element, and that as text, such as "indices[0, 2]"."""
-    index = int(np.argmax(mask))
-    return np.unravel_index(index, mask.shape), locate_in(name, mask.shape)(index)
-
-
-def _outside(values: HostArray, low: int, high: int) -> HostArray | None:
-    """Marks the values outside [low, high], or is None if there are none."""
+def _first_outside(values: HostArray, low: int, high: int) -> int | None:
+    """The flat position of the first value outside [low, high], or None if there is none."""
     if values.size == 0 or (int(values.min()) >= low and int(values.max()) <= high):
         return None
-    return (values < low) | (values > high)
+    return int(np.argmax((values < low) | (values > high)))
 
 
 def check_offsets(offsets: HostArray, num_ids: int) -> None:
@@ -51,22 +45,21 @@ def check_offsets(offsets: HostArray, num_ids: int) -> None:
         )
     if not isinstance(num_ids, int):  # symbolic
         check_fits(offsets, "offsets")
-    elif (past := _outside(offsets, 0, num_ids)) is not None:
-        position, where = _first(past, "offsets")
-        raise ValueError(f"{where} is {offsets[position]}, but there are only {num_ids} ids.")
+    elif (past := _first_outside(offsets, 0, num_ids)) is not None:
+        raise ValueError(f"offsets[{past}] is {offsets[past]}, but there are only {num_ids} ids.")
 
 
 def check_in_table(ids: HostArray, num_rows: int) -> None:
-    if isinstance(num_rows, int) and (bad := _outside(ids, 0, num_rows - 1)) is not None:
-        position, where = _first(bad, "indices")
-        raise IndexError(id_out_of_range(where, ids[position], num_rows))
+    if isinstance(num_rows, int) and (bad := _first_outside(ids, 0, num_rows - 1)) is not None:
+        where = locate_in("indices", ids.shape)(bad)
+        raise IndexError(id_out_of_range(where, ids.flat[bad], num_rows))
 
 
 def check_in_table_or_at_end(ids: HostArray, num_rows: int) -> None:
-    if (bad := _outside(ids, 0, num_rows)) is not None:
-        position, where = _first(bad, "indices")
+    if (bad := _first_outside(ids, 0, num_rows)) is not None:
+        where = locate_in("indices", ids.shape)(bad)
         raise IndexError(
-            f"{where} is {ids[position]}, but the table has {num_rows} rows. Ids start at 0; to "
+            f"{where} is {ids.flat[bad]}, but the table has {num_rows} rows. Ids start at 0; to "
             f"pad, use the id {num_rows}."
         )
 
@@ -75,10 +68,9 @@ def check_in_tables(ids: HostArray, heights: Sequence[int]) -> None:
     """The last axis of `ids` runs over tables of these heights."""
     if not all(isinstance(height, int) for height in heights):
         return
-    own = np.broadcast_to(heights, ids.shape)
-    if (bad := (ids < 0) | (ids >= own)).any():
-        position, where = _first(bad, "indices")
-        raise IndexError(id_out_of_range(where, ids[position], own[position]))
+    if (bad := np.flatnonzero((ids < 0) | (ids >= np.array(heights)))).size:
+        where = locate_in("indices", ids.shape)(bad[0])
+        raise IndexError(id_out_of_range(where, ids.flat[bad[0]], heights[bad[0] % len(heights)]))
 
 
 def first_to_wrap(values: HostArray, stored: DType) -> int | None:
@@ -87,8 +79,7 @@ def first_to_wrap(values: HostArray, stored: DType) -> int | None:
     # One pass settles the usual case, in which no value is negative.
     if np.can_cast(values.dtype, stored) or 0 <= np.bitwise_or.reduce(values, None) <= limits.max:
         return None
-    wraps = _outside(values, limits.min, limits.max)
-    return None if wraps is None else int(np.argmax(wraps))
+    return _first_outside(values, limits.min, limits.max)
 
 
 def check_fits(

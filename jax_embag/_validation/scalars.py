@@ -35,11 +35,13 @@ def as_python_scalar(value: object) -> object:
     return value
 
 
-def integer(value: int, name: str, least: int | None = None) -> int:
+def integer(value: int, name: str, least: int | None = None, most: int | None = None) -> int:
     if _scalar_kind(value) not in ("i", "u"):
         raise _wrong_type(name, "an integer", value)
     if least is not None and value < least:
         raise ValueError(f"{name} must be at least {least}, but got {value}.")
+    if most is not None and value > most:
+        raise ValueError(f"{name} is {value}, but at most {most} is supported.")
     return operator.index(value)
 
 

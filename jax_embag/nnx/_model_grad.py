@@ -117,9 +117,8 @@ class _Call:
         position = self._places[cast(int, path[0])][0]
         if position not in self._filters:
             return False
-        return len(path) == 1 or nnx.filterlib.to_predicate(self._filters[position])(
-            path[1:], variable
-        )
+        matches = nnx.filterlib.to_predicate(self._filters[position])
+        return len(path) == 1 or matches(path[1:], variable)
 
     def differentiated(self, position: int) -> PyTree:
         """The argument, with its chosen variables in place of each NNX object."""
@@ -147,9 +146,8 @@ class _Call:
         result = fun(*args, **kwargs)
 
         def changed(path: PathParts, variable: object) -> bool:
-            return path not in before or [*map(id, before[path])] != [
-                *map(id, jax.tree.leaves(variable))
-            ]
+            after = jax.tree.leaves(variable)
+            return path not in before or [*map(id, before[path])] != [*map(id, after)]
 
         with nnx.split_context(_CONTEXT) as context:
             self._new_graph, changes, kept = context.split(nodes, changed, ...)

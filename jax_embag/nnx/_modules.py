@@ -33,9 +33,8 @@ class _Module(definitions.Layer, nnx.Module):
         # `nnx.update` adds an attribute for each name that it does not know. `nnx.merge` ignores
         # names, so a stack's variable carries its own.
         for name, value in vars(self).items():
-            yield (
-                value.get_metadata().get("stack", name) if isinstance(value, nnx.Variable) else name
-            )
+            metadata = value.get_metadata() if isinstance(value, nnx.Variable) else {}
+            yield metadata.get("stack", name)
 
     @classmethod
     def _from_tables(

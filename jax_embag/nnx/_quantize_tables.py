@@ -35,6 +35,7 @@ def quantize_tables(model: Model, bits: int = 8, *, refine: bool = True) -> Mode
         raise ValueError(
             "The model has no layer of jax_embag.nnx, so there is nothing to quantize."
         )
+    # The list keeps the old variables alive, so that no id() is reused while they are replaced.
     places = [
         (x, name, getattr(x, name)) for x in layers for name in x._parameters(standard_normal)
     ]
