@@ -53,8 +53,8 @@ def reset_rows(
             applies to every leaf below it, and those leaves must be equally tall. Leaves with None
             or without an entry are kept. Negative rows are ignored. A row past the end raises
             if it is known, and is printed on stderr and left out if it is traced.
-        values: `[len(rows), ...]` or a scalar, or a tree prefix of those. A row that is named twice
-            must get equal values.
+        values: `[len(rows), ...]` or a scalar, or a tree prefix of those. A row that is named more
+            than once gets the last of its values.
 
     Returns:
         The new parameters and state.
@@ -194,7 +194,19 @@ def _checked(name: str, table: Array, rows: PyTree, values: PyTree) -> _Reset:
     narrow = kernel_ids(ids, shape[0])
     if known is None:
         narrow = reporting_bad_ids(narrow, shape[0], is_padding=ids < 0)
-    return _Reset(table, jnp.where(narrow < 0, shape[0], narrow), jnp.asarray(new))
+    ids = jnp.where(narrow < 0, shape[0], narrow)
+    if new.ndim:
+        # The CPU writes rows in order. A GPU writes them all at once, and could mix two of them.
+        ids = jax.lax.platform_dependent(ids, shape[0], cpu=lambda ids, _: ids, default=_last_only)
+    return _Reset(table, ids, jnp.asarray(new))
+
+
+def _last_only(ids: Array, padding: Array) -> Array:
+    """Replaces each id that comes again later with padding: `[4, 1, 4]` gives `[padding, 1, 4]`."""
+    order = jnp.argsort(ids, stable=True)
+    ordered = ids[order]
+    comes_again = jnp.append(ordered[:-1] == ordered[1:], False)
+    return ids.at[order].set(jnp.where(comes_again, padding, ordered), unique_indices=True)
 
 
 def _reset_leaf(
