@@ -6,7 +6,7 @@ import sys
 from jax_embag._base.promotion import FLOAT_TYPES
 from jax_embag._selfcheck import main
 
-_NARROWEST = 8  # An example takes this many of the table's columns.
+_NARROWEST = 8  # The kernels' examples need a table with at least this many columns.
 
 if __name__ == "__main__":
     types = {dtype.name: dtype for dtype in FLOAT_TYPES}

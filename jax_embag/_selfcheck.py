@@ -1,6 +1,6 @@
-"""Compares every kernel with its pure-JAX reference, on the kernel's own examples.
+"""Compares every kernel with its pure-JAX reference, on the inputs from its `examples`.
 
-The references run on the CPU. On the device under test, a fault of its compiler could spoil them.
+The references run on the CPU, so that a fault in the tested device's compiler cannot affect them.
 """
 
 import functools
@@ -18,15 +18,16 @@ from jax_embag._primitives.kernel import KERNELS, Kernel
 from jax_embag._validation.arrays import describe
 
 _ELEMENTS_SHOWN = 3
-# The first leaves a partial vector on every instruction set. A GPU has other kernels for rows that
-# it can read 16 bytes at a time, so there the second is checked too.
+# A width of 83 ends in a partial vector on every instruction set. A GPU has separate kernels for
+# rows that it can read 16 bytes at a time, so GPUs are also checked at 88.
 _WIDTHS = (83, 88)
 
 
 def _difference(got: Array, want: Array) -> str:
-    """Names the elements that differ, or is "" if none does.
+    """Describes the elements that differ, or returns "" if none does.
 
-    Floats are allowed one rounding to the result's type, and the error of sums in another order.
+    Floats may differ by one rounding to the result's type, plus the error of summing in another
+    order.
     """
     got_type, want_type = describe(got), describe(want)
     if got_type != want_type:
@@ -48,7 +49,7 @@ def _difference(got: Array, want: Array) -> str:
 def _faults(kernel: Kernel[PyTree], sample: Sample, device: jax.Device) -> Iterator[str]:
     examples, params = zip(*kernel.examples(sample), strict=True)
 
-    # Optimizing the references would take most of the time.
+    # Without this option, compiling the references would take most of the check's time.
     @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
     def run(examples: PyTree) -> list[Arrays]:
         return [jax.tree.leaves(kernel(*x, **p)) for x, p in zip(examples, params, strict=True)]
@@ -67,7 +68,7 @@ def _faults(kernel: Kernel[PyTree], sample: Sample, device: jax.Device) -> Itera
 
 
 def _check(dtype: DType, widths: Sequence[int], device: jax.Device) -> bool:
-    """Prints each fault at once, since a GPU that has faulted may not survive the next kernel."""
+    """Returns whether all kernels pass. It prints faults as it goes, in case a GPU then crashes."""
     passed = True
     with jax.enable_x64(dtype == np.float64):
         for sample in (Sample(dtype, width) for width in widths):
@@ -107,10 +108,11 @@ def _platform_of(device: jax.Device) -> str:
 
 
 def _devices() -> list[jax.Device]:
-    """The default back end's devices, and the CPU's unless JAX_PLATFORMS leaves it out."""
+    """The devices to check: the default back end's, and the CPU's if JAX_PLATFORMS allows it."""
     chosen = jax.config.values["jax_platforms"]
     if chosen and "cpu" not in chosen.split(","):
-        jax.config.update("jax_platforms", f"{chosen},cpu")  # for the references alone
-        # Beside the CPU, JAX passes over a missing GPU in silence. Asking by name raises.
+        jax.config.update("jax_platforms", f"{chosen},cpu")  # The references need the CPU.
+        # Ask for the back end by name, which raises if it is missing. Now that the CPU is allowed,
+        # JAX would otherwise fall back to it in silence.
         return list(jax.local_devices(backend=chosen.split(",")[0]))
     return list(dict.fromkeys([*jax.local_devices(), *jax.local_devices(backend="cpu")]))

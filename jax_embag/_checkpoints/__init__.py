@@ -1,1 +1,1 @@
-"""`migrate_tables`, and what `flax.serialization` needs. None of it imports Flax."""
+"""`migrate_tables`, and the handlers for `flax.serialization`. Neither imports Flax."""

@@ -15,6 +15,7 @@ TableSpecs: TypeAlias = Mapping[str, TableSpec]
 
 
 def as_collections(given: Any, name: str) -> list[TableSpecs]:
+    """Checks the argument `old` or `new`, and returns it as a list of `{name: TableSpec}`."""
     if given is None:
         return []
     listed = given if isinstance(given, list | tuple) else [given]
@@ -25,26 +26,28 @@ def as_collections(given: Any, name: str) -> list[TableSpecs]:
 
 
 class Tables:
-    """What is known about the tables of one tree.
+    """Recognises the tables of one tree, which is either the saved or the fresh one.
 
     Args:
-        own: its collections.
-        other: those of the other tree. Without any of its own, they name its separate tables.
-        slots: its leaves.
+        given: the `{name: TableSpec}` dicts that the caller gave for this tree.
+        fallback: the dicts for the other tree. If `given` is empty, they serve to recognise the
+            tables that are not stacked.
+        slots: this tree's leaves.
 
     Attributes:
-        stacks: the layout of each stack of `own`, by its name.
+        stacks: for each stack that `given` describes, its layout by its name.
     """
 
     def __init__(
-        self, own: Sequence[TableSpecs], other: Sequence[TableSpecs], slots: Sequence[Slot]
+        self, given: Sequence[TableSpecs], fallback: Sequence[TableSpecs], slots: Sequence[Slot]
     ) -> None:
-        layouts = [Stacks(specs.shapes_of(tables)) for tables in own]
+        layouts = [Stacks(specs.shapes_of(tables)) for tables in given]
         self.stacks = {name: layout for layout in layouts for name in layout.shapes}
         self._matrices = [(slot.path, slot.shape[0]) for slot in slots if len(slot.shape) == 2]
-        # For the key of a separate table, the name that goes with each height that it may have.
+        # `{key: {height: table name}}` for tables that are not stacked. Tables of different layers
+        # may have the same key, and then their heights tell them apart.
         self._separate: dict[str, dict[int, str]] = {}
-        for tables in own or other:
+        for tables in given or fallback:
             are_fields = sorted(tables) == specs.field_names(len(tables))
             for name, spec in tables.items():
                 field = int(name) if are_fields else name
@@ -54,38 +57,47 @@ class Tables:
     def take(
         self, children: dict[str, Node], path: Path, expected: Collection[str] = ()
     ) -> dict[str, Part]:
-        """Removes the children that hold known tables, and gives each table's part by its name.
+        """Removes from `children` the leaves that hold known tables. Returns `{table name: Part}`.
 
-        The `expected` names help to tell which collection a stack without a digest belongs to.
+        A stack without a digest may match several known stacks. The match that has a table named in
+        `expected` is then taken.
         """
         found: dict[str, Part] = {}
-        # Tables under bare names go last, since a dense leaf may have the name of a stacked table.
+        # Visit the keys "embedding..." first. A key such as "user" may be a dense leaf that only
+        # shares its name with a stacked table, and is then left alone.
         for key in sorted(children, key=lambda key: not key.startswith(SINGLE)):
             if not isinstance(node := children[key], Slot | Held):
                 continue
-            stacked = without_digest(key)
-            own = self._stacked(key, node, expected) if stacked else self._apart((*path, key), node)
-            twice = [part.name for part in own if part.name in found]
+            if without_digest(key):
+                parts = self._stacked(key, node, expected)
+            else:
+                parts = self._apart((*path, key), node)
+            twice = [part.name for part in parts if part.name in found]
             if twice and key.startswith(SINGLE):
                 raise ValueError(
                     f"The table {twice[0]!r} lies both in {show(found[twice[0]].slot.path)} and in "
                     f"{show((*path, key))}. Remove one, or migrate them in separate calls."
                 )
-            if own and not twice:
-                found |= {part.name: part for part in own}
+            if parts and not twice:
+                found |= {part.name: part for part in parts}
                 del children[key]
         return found
 
     def height_of(self, held: Path) -> int | None:
-        """A `HeldRows` does not show its parameter's height, but the rest of the tree may."""
-        own = held[held.index("acc_grads") + 1 :] if "acc_grads" in held else held
-        if own and own[-1] in self.stacks:
-            return self.stacks[own[-1]].shapes[own[-1]][0]
-        in_tree = {rows for path, rows in self._matrices if path[-len(own) :] == own}
-        in_specs = self._separate.get(own[-1], {}) if own else {}
+        """The height of the table that the `HeldRows` at this path has gradients for, or None.
+
+        A `HeldRows` does not record it. It comes from a stack's layout, from the matrices whose
+        paths end as the table's does, or from the specs.
+        """
+        table = held[held.index("acc_grads") + 1 :] if "acc_grads" in held else held
+        if table and table[-1] in self.stacks:
+            return self.stacks[table[-1]].shapes[table[-1]][0]
+        in_tree = {rows for path, rows in self._matrices if path[-len(table) :] == table}
+        in_specs = self._separate.get(table[-1], {}) if table else {}
         return next((min(x) for x in (in_tree, set(in_specs)) if len(x) == 1), None)
 
     def _stacked(self, key: str, node: Slot | Held, expected: Collection[str]) -> list[Part]:
+        """A part for each table of the stack under this key, or none if the stack is unknown."""
         names = [x for x in self.stacks if key in (x, without_digest(x))]
         if len(names) > 1:
             names = [x for x in names if not self.stacks[x].places.keys().isdisjoint(expected)]
@@ -100,7 +112,11 @@ class Tables:
         ]
 
     def _apart(self, path: Path, node: Slot | Held) -> list[Part]:
-        """A table has a spec, or a layer's key. A dense kernel's new rows need not be its last."""
+        """The part for a leaf that is one table, or none if the leaf is not known to be a table.
+
+        A table has a spec or a key "embedding...". Other matrices do not count, because a dense
+        kernel that grows may not get its new rows at the end.
+        """
         key, prefix = path[-1], parameter_name("")
         height = self.height_of(path) if isinstance(node, Held) else next(iter(node.shape), None)
         if known := self._separate.get(key):

@@ -25,7 +25,7 @@ def register_with_flax() -> None:
 
 
 class _RegisterOnImport:
-    """Flax has no hook for a class that was made before it, so this one joins Python's imports."""
+    """An import hook that calls `_register` as soon as `flax.serialization` has been imported."""
 
     def find_spec(self, name: str, *args: Any, **kwargs: Any) -> ModuleSpec | None:
         if name != _MODULE:
@@ -51,7 +51,7 @@ def _register(flax: Any) -> None:
 
 
 def _to_state_dict(flax: Any, value: Any) -> Any:
-    """It has the static fields too. Bytes of one shape may be those of several bits and widths."""
+    """Stores the static fields too: packed bytes of one shape fit several bits and widths."""
     return flax.to_state_dict(vars(value))
 
 
@@ -68,4 +68,5 @@ def _from_state_dict(flax: Any, target: Any, state: object) -> Any:
 
 
 def _form(tree: object) -> object:
+    """What a checkpoint and its target must agree on: structure, static fields and shapes."""
     return jax.tree.structure(tree), [np.shape(x) for x in jax.tree.leaves(tree)]

@@ -35,9 +35,9 @@ def migrate_tables(
         saved: parameters, optimizer state, vocabularies, or any tree of them. It may be the nested
             dicts that Orbax or `flax.serialization` restore without a target.
         fresh: the same for the new tables, newly initialised. It sets the types and shardings.
-        old: the saved tables, as `{name: TableSpec}` or a list of those. Each layer has its own as
-            `layer.tables`. A stack whose tables have changed needs both `old` and `new`. One that
-            was saved without a digest counts as unchanged if they are left out.
+        old: the saved tables, as `{name: TableSpec}` or a list of those. A layer gives that dict as
+            `layer.tables`. A stack whose tables have changed needs both `old` and `new`. If both
+            are left out, a stack that was saved without a digest counts as unchanged.
         new: the same for `fresh`.
         drop: the tables, or other leaves, that do not fit and may be left behind. They keep
             `fresh`'s values. A name may start with the keys above it, as in `"head/kernel"`.
@@ -103,6 +103,7 @@ class _Migration:
         return height if height == self._old.height_of(saved.ids.path[:-1]) else None
 
     def _fill_children(self, saved: Children, fresh: Children, path: Path) -> None:
+        """Moves unchanged stacks first, then the other tables one by one, then all other nodes."""
         for key in [*filter(without_digest, saved)]:
             if (same := self._same_stack(key, fresh)) or self._is_dropped((*path, key)):
                 if same and same != key and not self._old.stacks:
@@ -113,19 +114,23 @@ class _Migration:
         for name, old in self._old.take(saved, path, targets).items():
             if (new := self._destination(old, targets.get(name), fresh, path)) is not None:
                 moves.setdefault(id(new.node), []).append((old, new))
-        for own in moves.values():
-            (old, new), *others = own
+        for into_one_leaf in moves.values():
+            (old, new), *others = into_one_leaf
             if not (others or old.members or new.members) and _is_unchanged(old, new):
                 _copy(old.node, new.node)
             else:
-                move_rows.move(own)
+                move_rows.move(into_one_leaf)
         for key, node in saved.items():
             if without_digest(key):
                 _refuse_stack((*path, key), "old", self._old)
             self.fill(node, fresh.get(key), (*path, key))
 
     def _same_stack(self, key: str, fresh: Children) -> str | None:
-        """The fresh stack with the same tables. Without a digest, only the caller can know."""
+        """The key of the fresh stack that has the same tables as the saved stack `key`, or None.
+
+        A key without a digest does not identify its tables. It matches the fresh stack of its width
+        if `old` and `new` describe the same stacks, or are both left out.
+        """
         if key in fresh:
             return key
         old, new = list(self._old.stacks), list(self._new.stacks)
@@ -133,7 +138,7 @@ class _Migration:
         return alike[0] if len(alike) == 1 and old == new else None
 
     def _destination(self, old: Part, new: Part | None, fresh: Children, path: Path) -> Part | None:
-        """The table's new part, or None if it is dropped. It raises if that was not asked for."""
+        """Returns the table's new part, or None if `drop` names it. Raises if it would be lost."""
         where = f"The table {old.name!r} of {show(old.slot.path)}"
         fits = new is not None and (new.rows is None or (old.rows or 0) <= new.rows)
         if self._is_dropped((*path, old.name)):
@@ -158,7 +163,8 @@ class _Migration:
         )
 
     def _fill_vocabulary(self, saved: dict[str, Slot], fresh: dict[str, Slot], path: Path) -> None:
-        if self._is_dropped(path):  # Even one that fits: its table may have been dropped too.
+        # A vocabulary may be dropped even if it fits, since its table may have been dropped too.
+        if self._is_dropped(path):
             return
         rows = fresh["keys"].shape[0]
         had_counts, has_counts = (x["counts"].shape[0] > 1 for x in (saved, fresh))
@@ -175,7 +181,10 @@ class _Migration:
 
 
 def _check_end(saved: Node, fresh: Node) -> None:
-    """A stack without a digest shows only where its tables end: rows of zeros follow them."""
+    """Refuses a saved stack without a digest if its tables seem to end at another row.
+
+    A stack is filled out with rows of zeros. Where they start is its only trace of its tables.
+    """
     if not (isinstance(saved, Slot) and isinstance(fresh, Slot) and saved.shape == fresh.shape):
         return
     end = sum(table_heights(fresh.path[-1]) or ())
@@ -188,18 +197,19 @@ def _check_end(saved: Node, fresh: Node) -> None:
 
 
 def _is_unchanged(old: Part, new: Part) -> bool:
-    """The form of a `HeldRows` may change with its table's height while its shape stays."""
+    """Whether a plain copy will do. The layout of a `HeldRows` depends on its table's height."""
     if isinstance(new.node, Held) and new.height not in (None, old.height):
         return False
     return _fits(old.node, new.node)
 
 
 def _fits(saved: Node, fresh: Node | None) -> bool:
+    """Whether `_copy` can store the saved node in the fresh one."""
     if isinstance(saved, Held) and isinstance(fresh, Held):
         return all(map(_fits, saved, fresh))
     if not (isinstance(saved, Slot) and isinstance(fresh, Slot)):
         return False
-    # Older checkpoints have one accumulator of Wngrad for a stack. Each of its tables gets that.
+    # Release 0.2.0 saved one Wngrad accumulator for a whole stack. `_copy` gives it to each table.
     if not saved.shape and move_rows.is_wngrad_vector(fresh) and without_digest(fresh.path[-1]):
         return True
     return saved.shape == fresh.shape and fresh.takes_rows_of(saved)

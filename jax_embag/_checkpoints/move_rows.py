@@ -1,4 +1,4 @@
-"""Moves the tables' parts of some leaves into another leaf, on the host."""
+"""Copies tables' rows and optimizer state from saved leaves into a fresh leaf, on the host."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn, TypeAlias
@@ -11,7 +11,7 @@ from jax_embag._formats.bag_csr import NO_ROW
 
 
 class Part(NamedTuple):
-    """One table's share of a parameter, or of that parameter's state.
+    """One table's share of a parameter, or of that parameter's optimizer state.
 
     Attributes:
         name: the table's name.
@@ -34,13 +34,13 @@ class Part(NamedTuple):
         return self.node.values if isinstance(self.node, Held) else self.node
 
     def by_row(self) -> slice | None:
-        """Its share of a leaf that has an entry for each row."""
+        """The table's rows in the leaf, or None unless the leaf has an entry for each row."""
         if self.rows is None or self.slot.shape[:1] != (self.height,):
             return None
         return slice(self.start, self.start + self.rows)
 
     def by_table(self) -> int | None:
-        """Its share of Wngrad's vector for a stack."""
+        """The table's index in the leaf, or None unless the leaf is Wngrad's state of a stack."""
         if self.members and is_wngrad_vector(self.slot) and self.slot.shape[0] == len(self.members):
             return self.members.index(self.name)
         return None
@@ -50,11 +50,12 @@ Move: TypeAlias = tuple[Part, Part]
 
 
 def is_wngrad_vector(slot: Slot) -> bool:
+    """Whether the leaf is a vector in Wngrad's field `b`, which has an entry for each table."""
     return "b" in slot.path[:-1] and len(slot.shape) == 1
 
 
 def move(moves: Sequence[Move]) -> None:
-    """Fills the one node that all these moves lead to."""
+    """Fills one fresh node from (saved part, fresh part) pairs, which must all lead to it."""
     target = moves[0][1].node
     for old, new in moves:
         if isinstance(old.node, Held) != isinstance(target, Held):
@@ -106,10 +107,10 @@ def _move_held(moves: Sequence[Move], target: Held) -> None:
             f"{target.values} holds gradients of multi_steps, whose layout depends on the table's "
             "height. Pass old and new, or migrate the parameters in the same call."
         )
-    if len(new_ids) == height:
+    if len(new_ids) == height:  # There is an entry for each row of the table.
         new_ids[ids] = ids
         np.add.at(new_values, ids, values)
-    elif len(ids) <= len(new_ids):  # At the front, they are clear of the next micro-batch's.
+    elif len(ids) <= len(new_ids):  # At the front, the next micro-batch cannot overwrite them.
         new_ids[: len(ids)], new_values[: len(ids)] = ids, values
     else:
         raise ValueError(
@@ -121,7 +122,7 @@ def _move_held(moves: Sequence[Move], target: Held) -> None:
 
 
 def _held_gradients(old: Part, new: Part) -> tuple[HostArray, HostArray]:
-    """One table's ids, in their new numbers, and their gradients."""
+    """The ids and gradients that `multi_steps` holds for one table. The ids are renumbered."""
     assert isinstance(old.node, Held)
     ids = old.node.ids.on_host().astype(np.int64) - old.start
     in_table = (ids >= 0) & (ids < old.rows) if old.members and old.rows else ids >= 0

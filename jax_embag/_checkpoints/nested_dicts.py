@@ -24,7 +24,8 @@ class Slot:
 
     Attributes:
         value: an array, a quantized table's bytes, or any other leaf.
-        quantized: a quantized table's bits and width, or `()` if they were not stored.
+        quantized: None unless the leaf is a quantized table. Then it is the bits and the width,
+            or `()` if the checkpoint did not store them.
     """
 
     path: Path
@@ -57,20 +58,23 @@ class Slot:
         return array
 
     def rows_in_use_from(self, start: int) -> int | None:
-        """How many rows from `start` on come before the closing zeros, if this process can tell."""
+        """The number of rows from `start` up to the last row that is not all zeros.
+
+        It is None if the leaf is not a matrix whose values this process can read.
+        """
         is_table = len(self.shape) == 2 and isinstance(self.value, Array | np.ndarray)
         if not is_table or (array := known_values.on_host(self.value)) is None:
             return None
         return int(np.flatnonzero(array[start:].any(axis=1)).max(initial=-1)) + 1
 
     def takes_rows_of(self, other: "Slot") -> bool:
-        """Whether a row means the same in both."""
+        """Whether the two leaves' rows have the same shape and the same quantization, if any."""
         forms = self.quantized, other.quantized
         alike = forms[0] == forms[1] or (None not in forms and () in forms)
         return alike and self.shape[1:] == other.shape[1:]
 
     def converted(self, array: HostArray) -> HostArray:
-        """The array in this leaf's type, which must hold each of its values."""
+        """Converts the array to this leaf's type. Raises if that would change a value."""
         dtype = self.value.dtype
         if array.dtype == dtype:
             return array
@@ -86,7 +90,7 @@ class Slot:
         return new
 
     def store(self, new: Any) -> None:
-        """Replaces the value with a copy of `new`, in the old one's type and on its devices."""
+        """Replaces the value with a copy of `new`, keeping the old value's type and devices."""
         if not hasattr(self.value, "dtype"):
             self.value = new
             return
@@ -96,20 +100,20 @@ class Slot:
             self.value = np.array(new)
         elif getattr(self.value, "committed", True) and getattr(self.value, "sharding", None):
             self.value = jax.device_put(new, self.value.sharding, may_alias=False)
-        else:  # An array that no device is committed to may meet those of any mesh.
+        else:  # Stay uncommitted to a device, so that the array can be used with any mesh.
             is_key = jnp.issubdtype(new.dtype, jax.dtypes.prng_key)
             self.value = jnp.array(new if is_key else jax.device_get(new))
 
 
 class Held(NamedTuple):
-    """A `HeldRows`."""
+    """The leaves of a `HeldRows`, in which `multi_steps` keeps a table's gradients."""
 
     ids: Slot
     values: Slot
 
 
 class VocabularySlots(NamedTuple):
-    """A `Vocabulary`, by the names of `VocabularyArrays`."""
+    """The leaves of a `Vocabulary`, by their field names in `VocabularyArrays`."""
 
     arrays: dict[str, Slot]
 
@@ -122,7 +126,7 @@ def show(path: Path) -> str:
 
 
 def nested(tree: PyTree) -> tuple[Node, list[Slot]]:
-    """The tree in the common form, and its slots in the order of its leaves."""
+    """Returns the tree as nested dicts of slots, and those slots in the order of its leaves."""
     top: dict[str, Any] = {}
     slots = []
     for path, leaf in jax.tree.leaves_with_path(tree, lambda x: isinstance(x, QuantizedTable)):
@@ -135,11 +139,14 @@ def nested(tree: PyTree) -> tuple[Node, list[Slot]]:
 
 
 def _recognised(node: Any, path: Path) -> Node:
-    """Restored dicts have lost their classes, so each is known by its keys."""
+    """Sets the slots' paths, and finds the vocabularies, quantized tables and `HeldRows`.
+
+    It goes by a dict's keys, because a checkpoint that is restored without a target has no classes.
+    """
     if isinstance(node, Slot):
         node.path = path
         return node
-    if node.keys() == {"value"}:  # a box of Flax
+    if node.keys() == {"value"}:  # Flax's wrapper around a variable
         return _recognised(node["value"], path)
     inside: dict[str, Any] = {key: _recognised(x, (*path, key)) for key, x in node.items()}
     if inside.keys() - {"min_count", "evict"} == {"state"}:

@@ -18,7 +18,7 @@ class Work(NamedTuple):
     """The sizes that decide how much scratch memory a call needs. Any of them may be symbolic."""
 
     ids: int = 0
-    row_bytes: int = 0  # of one row of sums
+    row_bytes: int = 0  # the size of one row of sums
     longest: int | None = None  # the most terms in one sum, if the shapes tell
 
 
@@ -34,9 +34,9 @@ class Platform:
     Attributes:
         prefix: comes before a kernel's name in the name of its custom call.
         handlers: the FFI handlers, by the kernel's name.
-        scratch_bytes: takes a kernel's name, and gives None if that kernel needs no scratch.
+        scratch_bytes: the scratch memory that the named kernel needs for this work, or None.
         prefers_int32: whether the kernels are faster for int32 ids than for int64.
-        probe_device: takes a device's ordinal, and says why it cannot run the kernels, or "".
+        probe_device: says why the device with this ordinal cannot run the kernels, or "" if it can.
     """
 
     prefix: str
@@ -54,8 +54,9 @@ class Call(NamedTuple):
     """An FFI call that lacks only its operands. `ffi/common/operands.h` checks what is sent.
 
     Attributes:
-        squeezed: the shapes from which `pmap` has removed a leading axis of 1. XLA copies a donated
-            array that is reshaped around a call, so one that changes in place gets that axis back.
+        squeezed: the shapes from which `pmap` has removed a leading axis of 1. An operand of such
+            a shape that changes in place gets the axis back for the call, because XLA would copy a
+            donated array to reshape it.
     """
 
     platform: Platform
@@ -71,10 +72,11 @@ class Call(NamedTuple):
         results: Sequence[Shaped | None] | None = None,
         **attributes: object,
     ) -> Arrays:
-        """An operand of None is sent as an empty array.
+        """Emits the call. An operand of None is sent as an empty array.
 
-        `in_place` holds the positions of the operands that change, and become the first results.
-        `results` replaces the kernel's own. A None there is an empty array, and is not returned.
+        `in_place` lists the positions of the operands that the kernel changes, which become the
+        first results. `results` overrides `self.results`. For a None in it, the handler gets an
+        empty buffer, and nothing is returned.
         """
         results = self.results if results is None else results
         types = [_ABSENT if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]

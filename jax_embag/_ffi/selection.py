@@ -55,7 +55,7 @@ def _configure_cpu() -> None:
 
 
 def _load_cuda() -> str:
-    """Gives the reason if the module is unusable. That must not stop a program on the CPU."""
+    """Loads the CUDA kernels. Returns "", or why they are missing: a CPU program must go on."""
     if importlib.util.find_spec("jax_embag._cuda") is None:
         return "To build them, install it again from source, with JAX_EMBAG_CUDA=ON."
     try:
@@ -81,7 +81,7 @@ if not _PURE_ONLY:
     serve("cpu", platforms.of_cpu(cpu))
     _cuda_trouble = _load_cuda()
 
-# It is part of `jit`'s cache key, so a program is never reused for the other path.
+# This context is part of `jit`'s cache key, so the native and pure-JAX paths never share a program.
 _use_native = jax.make_user_context(not _PURE_ONLY)
 
 
@@ -92,9 +92,9 @@ def pure_jax() -> contextlib.AbstractContextManager[None]:
 
 
 def why_pure(name: str) -> str:
-    """Why a kind of GPU gets no native kernels, or "" if it gets them or is no GPU.
+    """Why the GPU platform `name` takes the pure-JAX path. It is "" if it does not, or is no GPU.
 
-    A program that is only lowered for CUDA, in a process without such a device, keeps the kernels.
+    A process that lowers a program for CUDA, but has no CUDA device, gets the native kernels.
     """
     if name != "cuda":
         return "There are none for ROCm." if name == "rocm" else ""

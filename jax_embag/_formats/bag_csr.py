@@ -15,8 +15,8 @@ from jax_embag._base.types import Array, DType, Shaped
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.table_sharding import TableSharding
 
-# In bags whose ids have been renumbered, for a shard, a stack or `vmap`: the padding id, and the id
-# that stands for any bad one.
+# When ids are renumbered for a shard, a stack or `vmap`, the padding id becomes NO_ROW, and every
+# id outside its table becomes BAD_ID.
 NO_ROW, BAD_ID = -1, -2
 
 STATIC = {"static": True}
@@ -48,9 +48,10 @@ class BagCSR:
         gradient_scales: replaces `scales` in derivatives with respect to the table.
         num_rows: the table's height.
         padding: an id that is passed over. It may lie outside the table.
-        nan_on_bad_id: whether any other id outside the table turns its bag into NaN.
+        nan_on_bad_id: whether an id outside the table, unless it is padding, makes its bag NaN.
         offsets_checked: whether a kernel made the offsets, so that they are known to be valid.
-        table_sharding: for the kernels that compute a table's gradient, and so get no table.
+        table_sharding: how the table is sharded. The kernels that compute the table's gradient
+            need this, because the table is not among their operands.
     """
 
     ids: Array
@@ -76,14 +77,14 @@ class BagCSR:
 
     @property
     def bag_axes(self) -> meshes.Axes:
-        """The mesh axes that shard the bags. Flat ids share no axis with their results."""
+        """The mesh axes that shard the bags. Ragged bags can be sharded only if in parts."""
         if self.offsets is None:
             return meshes.spec_of(self.ids)[0]
         return max(meshes.spec_of(x)[0] for x in (self.ids, self.offsets)) if self.in_parts else ()
 
     @property
     def table_is_short(self) -> bool:
-        """Whether the table is known to have fewer rows than there are bags, and ids."""
+        """Whether the table is known to have fewer rows than the batch has bags, and than ids."""
         sizes = self.num_rows, self.num_bags, self.ids.size
         return all(isinstance(x, int) for x in sizes) and sizes[0] < min(sizes[1:])
 
@@ -102,14 +103,14 @@ class BagCSR:
         return self.offsets[:-1]
 
     def offsets_are_valid(self) -> Array:
-        """A scalar, or a flag for each part."""
+        """Whether the offsets start at 0, never fall and stay within the ids; a flag per part."""
         if (offsets := self.offsets) is None or self.offsets_checked:
             return jnp.array(True)
         ordered = jnp.all(offsets[..., 1:] >= offsets[..., :-1], axis=-1)
         return ordered & (offsets[..., 0] == 0) & (offsets[..., -1] <= self.ids.shape[-1])
 
     def where_offsets_valid(self, per_bag: Array, otherwise: float) -> Array:
-        """Replaces the rows of `[B, D]` whose bags have bad offsets."""
+        """Returns `per_bag [B, D]`, with `otherwise` for the bags of any part with bad offsets."""
         valid = self.offsets_are_valid()
         if self.offsets is not None and valid.ndim:
             by_part = valid[:, None] & jnp.ones((1, self.offsets.shape[1] - 1), bool)
@@ -124,7 +125,7 @@ class BagCSR:
         return self._read_mask() & ~self._in_table()
 
     def scaled_weights(self, weights: Array | None, dtype: DType) -> Array | None:
-        """The weights times the scales, or None if both are absent."""
+        """Each id's weight times its scale. Either may be absent; if both are, it gives None."""
         present = [x.astype(dtype) for x in (weights, self.scales) if x is not None]
         return functools.reduce(jnp.multiply, present) if present else None
 

@@ -67,7 +67,7 @@ class Bags:
         factors: Any = as_reals(weights, "weights") if _needs_conversion(weights) else weights
         if _would_wrap(starts):
             known_values.check_fits(starts, "offsets")
-        if _would_wrap(ids):
+        if _would_wrap(ids):  # Ids past the closing offset may wrap, since they are never read.
             known = known_values.on_host(starts) if isinstance(starts, np.ndarray | Array) else None
             closed = known is not None and known.ndim == ids.ndim == 1 and known.size
             known_values.check_fits(ids[: starts[-1]] if closed else ids, "indices")
@@ -97,7 +97,7 @@ class Bags:
         check_limits(num_ids=ids.size, num_bags=counts.size)
         host_counts = known_values.on_host(counts)
         if host_counts is None:
-            # A bad length stays bad through the narrowing, and so gives bad offsets.
+            # A length that is out of range stays so in int32, and the lookup then sees bad offsets.
             narrow = saturated_int32(jnp.asarray(counts), ids.size)
             return cls(
                 ids, jnp.cumulative_sum(narrow, dtype=np.int32, include_initial=True), weights
@@ -115,7 +115,10 @@ class Bags:
 
 
 def _needs_conversion(value: object) -> bool:
-    """Whether a field needs converting. JAX also builds a `Bags` of `vmap` axes or of shardings."""
+    """Whether a field is a list, an array of objects, a masked array or another library's array.
+
+    Anything else is kept as it is, because a `Bags` may also hold `vmap` axes or shardings.
+    """
     if type(value) in (list, tuple, range) or isinstance(value, np.ma.MaskedArray):
         return True
     if isinstance(value, np.ndarray):
@@ -131,7 +134,7 @@ def _would_wrap(value: object) -> bool:
 
 
 def saturated_int32(positions: Array, num_ids: int) -> Array:
-    """Narrows to int32 so that what lay outside [0, num_ids] still does."""
+    """Converts to int32. A value outside [0, num_ids] stays outside, and does not wrap into it."""
     if positions.dtype.itemsize == 8:
         positions = jnp.clip(positions.astype(np.int64), -1, num_ids + 1)
     return positions.astype(np.int32)
@@ -141,7 +144,7 @@ def _offsets_of(lengths: HostArray, num_ids: int) -> HostArray:
     if (negative := np.flatnonzero(lengths < 0)).size:
         i = negative[0]
         raise ValueError(f"lengths[{i}] is {lengths[i]}, but a length cannot be negative.")
-    ends = np.cumsum(lengths, dtype=np.float64)  # exact while it matters, and it cannot wrap
+    ends = np.cumsum(lengths, dtype=np.float64)  # Floats cannot wrap, and are exact to 2**53.
     if isinstance(num_ids, int) and (past := np.flatnonzero(ends > num_ids)).size:
         i = past[0]
         raise ValueError(

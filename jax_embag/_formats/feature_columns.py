@@ -12,13 +12,16 @@ from jax_embag._formats.raw_ids import RawIds, keys_of, to_keys
 from jax_embag._validation import known_values, python_objects
 from jax_embag._validation.python_objects import Locate
 
-# A list of lists, or a column of a library that is not a dependency.
+# A list of lists, an array, or a column of Arrow, pandas or Polars.
 Column: TypeAlias = Any
 _IDS = "lists_of_ids"
 
 
 class FeatureColumn(NamedTuple):
-    """A checked column without its nulls. Its ids are yet to be converted to `id_type`."""
+    """One feature's checked ids and weights, without nulls, and the number of ids in each bag.
+
+    The ids are converted to `id_type` only when they are packed, which saves a copy.
+    """
 
     ids: HostArray
     id_type: DType
@@ -26,11 +29,11 @@ class FeatureColumn(NamedTuple):
     weights: HostArray | None
 
     def split(self, parts: int, bags_in_each: int) -> "list[FeatureColumn]":
-        """The last parts may have fewer bags."""
+        """Splits the bags, in order, into `parts` parts. The last ones may have fewer bags."""
         if parts == 1:
             return [self]
         lengths = np.split(self.lengths, np.arange(1, parts) * bags_in_each)
-        ends = np.cumsum([own.sum(dtype=np.int64) for own in lengths[:-1]])
+        ends = np.cumsum([part.sum(dtype=np.int64) for part in lengths[:-1]])
         weights = [None] * parts if self.weights is None else np.split(self.weights, ends)
         return [
             FeatureColumn(ids, self.id_type, lengths[i], weights[i])
@@ -41,15 +44,18 @@ class FeatureColumn(NamedTuple):
 def read_feature(
     column: Column, weights: Column | None, raw: bool, *, may_be_flat: bool = True
 ) -> FeatureColumn:
-    own_weights: ListColumn | None
+    """Reads and checks one feature. `may_be_flat` lets a column of scalars be bags of one id."""
+    weight_column: ListColumn | None
     if list_columns.is_sparse_matrix(column):
         if weights is not None:
             raise ValueError("weights was given beside a sparse matrix, whose values are weights.")
-        ids, own_weights = list_columns.read_sparse_matrix(column, _IDS)
+        ids, weight_column = list_columns.read_sparse_matrix(column, _IDS)
     else:
         column = to_keys(column.words) if raw and isinstance(column, RawIds) else column
         ids = list_columns.read(column, _IDS, np.int64)
-        own_weights = None if weights is None else list_columns.read(weights, "weights", np.float64)
+        weight_column = (
+            None if weights is None else list_columns.read(weights, "weights", np.float64)
+        )
     if ids.is_flat and ids.values.size and not may_be_flat:
         raise ValueError(
             f"{_locate_in(ids, _IDS)(0)} must be a list with an entry for each id of the bag. For "
@@ -59,7 +65,7 @@ def read_feature(
         values, dtype = keys_of(ids.values, _IDS, _locate_in(ids, _IDS)), np.dtype(np.uint64)
     else:
         values, dtype = _rows_of(ids)
-    kept_weights = None if own_weights is None else _weights_of(own_weights, ids)
+    kept_weights = None if weight_column is None else _weights_of(weight_column, ids)
     return FeatureColumn(values, dtype, ids.present_lengths(), kept_weights)
 
 
@@ -68,7 +74,7 @@ def _locate_in(column: ListColumn, name: str) -> Locate:
 
 
 def _rows_of(column: ListColumn) -> tuple[HostArray, DType]:
-    """The ids, and int32 if that holds them all."""
+    """The ids as integers, and the type to pack them in: int32 if they all fit, or else int64."""
     ids, locate = column.values, _locate_in(column, _IDS)
     demand = f"{_IDS} must hold integers"
     if ids.size == 0:
@@ -87,7 +93,7 @@ def _rows_of(column: ListColumn) -> tuple[HostArray, DType]:
 
 
 def _weights_of(weights: ListColumn, ids: ListColumn) -> HostArray:
-    """The weights of the ids that are not null."""
+    """Checks the weights against the ids, and returns the weights of the ids that are not null."""
     if len(weights.lengths) != len(ids.lengths):
         raise ValueError(
             f"weights has {len(weights.lengths)} lists, but {_IDS} has {len(ids.lengths)}."
@@ -111,6 +117,7 @@ def _weights_of(weights: ListColumn, ids: ListColumn) -> HostArray:
     elif is_integer(values.dtype):
         known_values.check_fits(values, "weights", locate=locate)
 
+    # Both masks cover every entry of the lists, but `values` already lacks the null weights.
     wanted = ids.present
     if weights.present is not None:
         missing = ~weights.present if wanted is None else ~weights.present & wanted

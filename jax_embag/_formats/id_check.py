@@ -14,7 +14,7 @@ from jax_embag._formats.bag_csr import STATIC
 
 
 class Fault(NamedTuple):
-    """The first value of an array that does not lie in `[low, high]`, if one is `found`."""
+    """The first value of an array that lies outside `[low, high]`. Ignore it unless `found`."""
 
     found: Array
     position: Array
@@ -26,14 +26,14 @@ class Fault(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class IdCheck:
-    """One lookup's ids, in one or more tables.
+    """The ids and offsets of one lookup, and the heights of the tables that the ids must lie in.
 
     Attributes:
         ids: int32 or int64, of any shape.
         offsets: int32 `[..., B + 1]` for ids `[..., N]`. Ids past a closing offset are not checked.
-        heights: those of the tables. With offsets, each table takes an equal share of the bags, in
-            order. Without, the ids' last axis runs over the tables, unless there is only one. With
-            no heights, only the offsets are checked.
+        heights: each table's height. With offsets, each table takes an equal share of the bags, in
+            order. Without offsets, the ids' last axis runs over the tables, unless there is only
+            one table. If `heights` is empty, only the offsets are checked.
     """
 
     ids: Array
@@ -41,7 +41,7 @@ class IdCheck:
     heights: tuple[int, ...] = dataclasses.field(metadata=STATIC)
 
     def faults(self) -> dict[str, Fault]:
-        """Under "offsets" and "indices", for the arrays that can have one."""
+        """`{"offsets": Fault, "indices": Fault}`, without arrays that are empty or unchecked."""
         faults = {}
         if (offsets := self.offsets) is not None and 0 not in offsets.shape:
             first = jnp.zeros_like(offsets[..., :1])
@@ -66,7 +66,7 @@ class IdCheck:
             return (positions >= self.offsets[..., -1:]).astype(np.int32)
         edges = jnp.arange(count + 1) * ((self.offsets.shape[-1] - 1) // count)
         parts = self.offsets[..., edges].reshape(math.prod(shape[:-1]), count + 1)
-        return jax.vmap(lambda own: segments.segment_ids(own, shape[-1]))(parts).reshape(shape)
+        return jax.vmap(lambda part: segments.segment_ids(part, shape[-1]))(parts).reshape(shape)
 
 
 def _first_outside(values: Array, low: ArrayLike, high: ArrayLike, read: ArrayLike) -> Fault:

@@ -21,9 +21,10 @@ class ListColumn(NamedTuple):
     """The lists `[[4, None], [], [3]]` are the values `[4, 3]` and the lengths `[2, 0, 1]`.
 
     Attributes:
-        values: those that are not null. They may share the user's memory, and may be objects.
-        lengths: of each list, with its nulls. A null list has none.
-        present: marks the entries that are not null; None if all are.
+        values: the entries that are not null. They may share the user's memory, and may be objects.
+        lengths: each list's length, counting its null entries. A null list has the length 0.
+        present: marks the entries that are not null, here `[True, False, True]`. It is None if
+            no entry is null.
         is_flat: whether the column held scalars, each of which counts as a list of one.
     """
 
@@ -33,13 +34,14 @@ class ListColumn(NamedTuple):
     is_flat: bool = False
 
     def place_of(self, position: int) -> str:
-        """Where a value is in the column, such as "[2][0]"."""
+        """Where `values[position]` was in the user's column, such as "[2][0]"."""
         entry = position if self.present is None else np.flatnonzero(self.present)[position]
         ends = np.cumsum(self.lengths)
         bag = np.searchsorted(ends, entry, side="right")
         return f"[{bag}]" if self.is_flat else f"[{bag}][{entry - ends[bag] + self.lengths[bag]}]"
 
     def present_lengths(self) -> HostArray:
+        """Each list's length without its null entries."""
         if self.present is None:
             return self.lengths
         before = np.concatenate([[0], np.cumsum(self.present)])
@@ -58,9 +60,9 @@ def check_sizes(columns: Iterable[Any]) -> None:
 
 
 def read(column: Any, name: str, number: Number) -> ListColumn:
-    """Python's numbers are read as `number` if they fit. An array's values keep their type."""
+    """Reads a column. Python numbers become `number` if all fit, and arrays keep their type."""
     check_sizes([column])
-    # pandas writes a null as NaN, even inside a list. Elsewhere a NaN weight is the user's own.
+    # A NaN id is always a null. A NaN weight is one only in pandas, which stores nulls as NaN.
     nan_is_null = number is np.int64 or data_frames.is_pandas(column)
     return _without_nulls(_with_nulls(column, name, number), nan_is_null)
 
@@ -70,7 +72,10 @@ def is_sparse_matrix(column: object) -> bool:
 
 
 def read_sparse_matrix(matrix: Any, name: str) -> tuple[ListColumn, ListColumn]:
-    """A SciPy matrix's column numbers and values. Repeats are added up, and zeros left out."""
+    """Reads a SciPy matrix as ids (its column numbers) and weights (its values), a bag per row.
+
+    Repeated entries are added up, and zeros are left out.
+    """
     if matrix.ndim != 2:
         raise ValueError(f"{name} must have a row for each bag, but has the shape {matrix.shape}.")
     csr = matrix.tocsr()
@@ -83,7 +88,7 @@ def read_sparse_matrix(matrix: Any, name: str) -> tuple[ListColumn, ListColumn]:
 
 
 def _with_nulls(column: Any, name: str, number: Number) -> ListColumn:
-    """Its values may still hold nulls, and may be masked."""
+    """Flattens any kind of column. The values may still hold nulls, or be a masked array."""
     if _is_nested_tensor(column):
         return _of_nested_tensor(column, name, number)
     if data_frames.is_column(column):
@@ -160,7 +165,7 @@ def _as_bag(bag: Any, name: str) -> Sequence[Any] | HostArray:
 
 
 def _on_host(value: Any, name: str) -> HostArray:
-    """A masked array keeps its mask."""
+    """The value as a NumPy array. A masked array keeps its mask, and a traced value raises."""
     if isinstance(value, np.ma.MaskedArray):
         return value
     if not isinstance(value, np.ndarray):
@@ -180,7 +185,8 @@ def _of_python(values: Sequence[Any], number: Number) -> HostArray:
 
 
 def _joined(parts: Sequence[HostArray]) -> HostArray:
-    if not parts[0].size:  # All are empty. An empty list must not decide the type.
+    """Concatenates the bags' arrays, which are either all empty or all not empty."""
+    if not parts[0].size:  # Prefer a type that the user chose to the default of an empty list.
         return next((x for x in parts if x.dtype not in (np.float64, np.int64)), parts[0])
     has_masks = any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, parts)))
     concatenate = np.ma.concatenate if has_masks else np.concatenate

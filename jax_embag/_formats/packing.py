@@ -61,7 +61,7 @@ def pack_bags(
         (array([4, 1, 3, 0, 0], dtype=int32), array([0, 2, 2, 3], dtype=int32))
     """
     _check_sizes([lists_of_ids], capacity, num_bags, shards)
-    # A plain list of ids could mean one bag as well as many.
+    # A plain list `[1, 2]` could mean one bag or two. Only a frame's column surely means two.
     may_be_flat = data_frames.is_column(lists_of_ids)
     feature = read_feature(lists_of_ids, weights, flag(raw, "raw"), may_be_flat=may_be_flat)
     return _packed([feature], capacity, num_bags, raw, shards)
@@ -107,10 +107,10 @@ def pack_features(
     for name in names:
         with naming_feature(name):
             features.append(read_feature(columns[name], weights.get(name), raw))
-        own, first = len(features[-1].lengths), len(features[0].lengths)
-        if own != first:
+        count, first = len(features[-1].lengths), len(features[0].lengths)
+        if count != first:
             raise ValueError(
-                f"The feature {name!r} has {own} bags, but {names[0]!r} has {first}. Give each a "
+                f"The feature {name!r} has {count} bags, but {names[0]!r} has {first}. Give each a "
                 "list for every sample, even an empty one."
             )
     return KeyedBags(names, _packed(features, capacity, num_bags, raw, shards))
@@ -131,7 +131,7 @@ def _by_feature(columns: object, name: str) -> Mapping[str, Column]:
 def _check_sizes(
     columns: Sequence[Column], capacity: int | None, num_bags: int | None, shards: int | None
 ) -> None:
-    """Refuses what is past the limits whatever the columns hold, before they are read."""
+    """Refuses options and column shapes that are past the limits, before any value is read."""
     parts = 1 if shards is None else integer(shards, "shards", least=1)
     samples = 0 if num_bags is None else integer(num_bags, "num_bags")
     check_limits(num_bags=max(samples, parts) * len(columns))
@@ -147,34 +147,36 @@ def _packed(
     raw: bool,
     shards: int | None,
 ) -> Bags:
+    """Lays the features' bags end to end within each part, and pads the bags and the ids."""
     given = len(features[0].lengths)
-    count = 1 if shards is None else int(shards)
+    num_parts = 1 if shards is None else int(shards)
     num_bags = _room(num_bags, "num_bags", f"There are {given} bags", given, given)
-    if num_bags % count:
+    if num_bags % num_parts:
         raise ValueError(
-            f"{count} shards cannot share {num_bags} bags equally. Pad them with empty bags, by "
-            f"passing num_bags={num_bags + -num_bags % count}."
+            f"{num_parts} shards cannot share {num_bags} bags equally. Pad them with empty bags, "
+            f"by passing num_bags={num_bags + -num_bags % num_parts}."
         )
-    parts = list(zip(*(x.split(count, num_bags // count) for x in features), strict=True))
+    parts = list(zip(*(x.split(num_parts, num_bags // num_parts) for x in features), strict=True))
     most = max(sum(len(x.ids) for x in part) for part in parts)
     check_limits(num_ids=most)
     fact = f"The bags{'' if shards is None else ' of the fullest part'} hold {most} ids"
     capacity = _room(capacity, "capacity", fact, most, _next_capacity(most))
-    check_limits(num_ids=capacity * count, num_bags=num_bags * len(features))
+    check_limits(num_ids=capacity * num_parts, num_bags=num_bags * len(features))
 
-    offsets = _offsets([[x.lengths for x in part] for part in parts], num_bags // count)
+    offsets = _offsets([[x.lengths for x in part] for part in parts], num_bags // num_parts)
     id_type = np.result_type(*(x.id_type for x in features))
     ids = _joined([[x.ids for x in part] for part in parts], capacity, id_type)
     weights = None
     if (dtype := _weight_type(features)) is not None:
-        own_weights = [[_weights_or_ones(x, dtype) for x in part] for part in parts]
-        weights = _joined(own_weights, capacity, dtype)
+        pieces = [[_weights_or_ones(x, dtype) for x in part] for part in parts]
+        weights = _joined(pieces, capacity, dtype)
     if shards is None:
         ids, offsets, weights = ids[0], offsets[0], None if weights is None else weights[0]
     return Bags(from_keys(ids) if raw else ids, offsets, weights)
 
 
 def _room(chosen: int | None, name: str, fact: str, needed: int, default: int) -> int:
+    """Returns the size that the user chose, or else `default`. Raises if it is below `needed`."""
     room = default if chosen is None else integer(chosen, name)
     if room < needed:
         raise ValueError(f"{fact}, but {name} is {room}. Raise it, or leave it out.")
@@ -182,26 +184,31 @@ def _room(chosen: int | None, name: str, fact: str, needed: int, default: int) -
 
 
 def _next_capacity(total: int) -> int:
+    """The first of 16, 24, 32, 48, 64, 96, ... that is at least `total`, but at most MAX_IDS."""
     power = 1 << max(total - 1, 15).bit_length()
     return min(power * 3 // 4 if 16 < total <= power * 3 // 4 else power, MAX_IDS)
 
 
 def _offsets(parts: Sequence[Sequence[HostArray]], bags_in_each: int) -> HostArray:
-    """A row for each part, from its features' lengths. It pads each feature with empty bags."""
+    """Offsets `[P, F * bags_in_each + 1]`, from the bags' lengths `parts[p][f]`.
+
+    A feature with fewer than `bags_in_each` bags is padded with empty bags.
+    """
     offsets = np.empty((len(parts), bags_in_each * len(parts[0]) + 1), np.int32)
     offsets[:, 0] = 0
     for row, features in zip(offsets, parts, strict=True):
         for i, lengths in enumerate(features):
-            own = row[i * bags_in_each :][: bags_in_each + 1]
-            ends = np.cumsum(lengths, dtype=np.int32, out=own[1 : len(lengths) + 1])
-            if own[0]:
-                ends += own[0]
-            own[len(lengths) + 1 :] = own[len(lengths)]
+            # This feature's offsets. The first is the previous feature's last, so it is set.
+            window = row[i * bags_in_each :][: bags_in_each + 1]
+            ends = np.cumsum(lengths, dtype=np.int32, out=window[1 : len(lengths) + 1])
+            if window[0]:
+                ends += window[0]
+            window[len(lengths) + 1 :] = window[len(lengths)]
     return offsets
 
 
 def _joined(parts: Sequence[Sequence[HostArray]], capacity: int, dtype: DType) -> HostArray:
-    """A row for each part. It converts the values as it copies them, and pads them with zeros."""
+    """`[P, capacity]` in `dtype`: each part's arrays end to end, and then zeros."""
     padded = np.empty((len(parts), capacity), dtype)
     for row, pieces in zip(padded, parts, strict=True):
         used = sum(map(len, pieces))
@@ -211,6 +218,7 @@ def _joined(parts: Sequence[Sequence[HostArray]], capacity: int, dtype: DType) -
 
 
 def _weight_type(features: Sequence[FeatureColumn]) -> DType | None:
+    """A type that holds every feature's weights, or None if no feature has weights."""
     given = [x.weights for x in features if x.weights is not None]
     if not given:
         return None

@@ -38,7 +38,11 @@ def row_bytes(features: int, bits: int, layout: str = "torch") -> int:
 
 
 def too_fine_for_halves(pairs: HostArray, bits: int) -> HostArray:
-    """Marks the scales and offsets `[R, 2]` whose grid moves by over half a step in float16."""
+    """Marks the rows whose values would move by over half a step if `pairs` became float16.
+
+    `pairs [R, 2]` holds each row's scale and offset. A row's *grid* is the values `code * scale +
+    offset` that it can hold, and a step is the scale.
+    """
     with np.errstate(all="ignore"):
         errors = np.abs(pairs.astype(_HALF).astype(np.float32) - pairs)
     drift, step = errors[:, 0] * (2**bits - 1) + errors[:, 1], np.abs(pairs[:, 0])
@@ -47,7 +51,10 @@ def too_fine_for_halves(pairs: HostArray, bits: int) -> HostArray:
 
 
 def halves_that_span(low: HostArray, high: HostArray, bits: int) -> HostArray:
-    """Float16 scales and offsets `[R, 2]`, rounded so that each grid reaches both ends `[R, 1]`."""
+    """Float16 scales and offsets `[R, 2]` whose grids cover `low [R, 1]` to `high [R, 1]`.
+
+    The offset is rounded down and the scale up, so that no value is clipped.
+    """
     largest = np.finfo(_HALF).max
     offset = low.astype(_HALF)
     offset = np.where(offset > low, np.nextafter(offset, -largest), offset)
@@ -150,7 +157,7 @@ class QuantizedTable:
 
     @property
     def dtype(self) -> DType:
-        """That of the elements as they are read: float32."""
+        """float32, the type of the elements as a lookup reads them."""
         return np.dtype(np.float32)
 
     @property
@@ -159,7 +166,7 @@ class QuantizedTable:
         return int(self.packed.size)
 
     def checked(self, name: str) -> Self:
-        """A tree map, or a checkpoint of another table, may have changed the bytes."""
+        """Returns the table, after checking its bytes, which a tree map or a restore may change."""
         _width_of(self.packed, self.bits, self.features, "torch", f"{name}'s bytes")
         if meshes.spec_of(self.packed)[1]:
             raise ValueError(f"{name} is quantized, so only its rows can be split. Use P(axis).")
@@ -176,7 +183,7 @@ class QuantizedTable:
 
 @always_jit(1, 2)
 def decode(rows: Array, bits: int, features: int) -> Array:
-    """The values of packed rows `[..., bytes]`."""
+    """The float32 values `[..., features]` of packed rows `[..., bytes]`."""
     dtype, leading = scale_type(bits), rows.shape[:-1]
     codes, pairs = rows[..., : -2 * dtype.itemsize], rows[..., -2 * dtype.itemsize :]
     pairs = jax.lax.bitcast_convert_type(pairs.reshape(*leading, 2, dtype.itemsize), dtype)
@@ -194,16 +201,16 @@ def _on_host(packed: AnyArray) -> HostArray:
 
 
 def _on_a_grid_of_halves(values: HostArray) -> HostArray:
-    """Rows of 8-bit codes in the layout "tbe"."""
+    """Quantizes rows of floats to 8 bits in the layout "tbe", with float16 scales and offsets."""
     pairs = halves_that_span(values.min(1, keepdims=True), values.max(1, keepdims=True), 8)
     codes = np.rint((values - pairs[:, 1:]) / pairs[:, :1]).clip(0, 255)
     return np.hstack([pairs.view(np.uint8), codes.astype(np.uint8)])
 
 
 def _without_alignment(rows: HostArray, bits: int, features: int | None) -> HostArray:
-    """FBGEMM pads a row with zeros, up to a multiple of `row_alignment`, a power of two."""
+    """Cuts off the zeros that FBGEMM pads each row with, up to a multiple of `row_alignment`."""
     size = rows.shape[1]
-    alignment = size & -size  # the largest that these rows can have
+    alignment = size & -size  # the largest power of two that divides the size
     if features is not None:
         used = row_bytes(features, bits, "tbe")
         return rows[:, :used] if size - used < alignment else rows

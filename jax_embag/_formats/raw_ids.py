@@ -1,4 +1,4 @@
-"""64-bit keys, held as pairs of 32-bit words so that `jit` keeps them whole while x64 is off."""
+"""64-bit keys, held as pairs of 32-bit words so that `jit` does not cut them while x64 is off."""
 
 import contextlib
 import dataclasses
@@ -51,7 +51,8 @@ class RawIds:
         return RawIds(self.words[*(index if isinstance(index, tuple) else [index]), :])
 
     def __iter__(self) -> Any:
-        return (self[i] for i in range(len(self)))  # A JAX array raises no IndexError at its end.
+        # Python's default would never stop, since JAX raises no IndexError past an array's end.
+        return (self[i] for i in range(len(self)))
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(
@@ -97,7 +98,7 @@ def raw_ids(values: object) -> RawIds:
 
 
 def keys_of(values: HostArray, name: str, locate: Locate) -> HostArray:
-    """Integers whose 64 bits are the values' keys. They may share the values' memory."""
+    """Each value's key, as an integer to be cast to uint64. It may share the values' memory."""
     demand = f"{name} must hold integers or strings"
     if values.size == 0:
         return np.zeros(values.shape, np.uint64)
@@ -111,7 +112,7 @@ def _keys_of_objects(values: list[Any], demand: str, locate: Locate) -> HostArra
     if kinds == {int} and (numbers := python_objects.numbers_of(values, np.int64)) is not None:
         return numbers
     if kinds in ({str}, {bytes}):
-        with contextlib.suppress(UnicodeEncodeError):  # The slower pass says where.
+        with contextlib.suppress(UnicodeEncodeError):  # The slow path below names the string.
             encoded = map(str.encode, values) if kinds == {str} else values
             return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(values))
     plain = [_integer_or_bytes(value, demand, locate, i) for i, value in enumerate(values)]
@@ -137,7 +138,7 @@ def _integer_or_bytes(value: object, demand: str, locate: Locate, position: int)
 
 
 def _check_spellings(values: list[int | bytes], locate: Locate) -> None:
-    """Refuses 7 beside "7": one id would have two keys."""
+    """Refuses 7 beside "7", which are probably one id but would get two keys."""
     strings = {x for x in values if isinstance(x, bytes)}
     for position, value in enumerate(values if strings else ()):
         if isinstance(value, int) and (spelling := b"%d" % value) in strings:
@@ -149,9 +150,10 @@ def _check_spellings(values: list[int | bytes], locate: Locate) -> None:
 
 
 def from_keys(keys: HostArray) -> RawIds:
-    """The result shares memory with the uint64 keys."""
+    """Views uint64 keys as `RawIds`, which share their memory."""
     return RawIds(np.asarray(keys, "<u8", order="C")[..., None].view("<u4"))
 
 
 def to_keys(words: AnyArray) -> HostArray:
+    """Views the words `[..., 2]` of `RawIds` as uint64 keys, on the host."""
     return np.ascontiguousarray(words, "<u4").view("<u8")[..., 0]

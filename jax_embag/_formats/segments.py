@@ -28,14 +28,15 @@ def segment_ids(offsets: Array, size: int) -> Array:
 
 
 def feature_ids(offsets: Array, size: int, num_features: int) -> Array:
-    """The feature of each of the `size` ids of a `KeyedBags`, or of each of its parts."""
+    """The number of the feature that each of a `KeyedBags`'s ids belongs to; `size` per part."""
     if offsets.ndim == 1:
         return segment_ids(offsets[:: max((offsets.size - 1) // num_features, 1)], size)
-    features: Array = meshes.map_parts(lambda own: feature_ids(own, size, num_features), offsets)
+    features: Array = meshes.map_parts(lambda part: feature_ids(part, size, num_features), offsets)
     return features
 
 
 def bag_ids(bags: BagCSR) -> Array:
+    """Each id's bag, or the number of bags for an id past the closing offset."""
     if bags.offsets is None:
         return jax.lax.broadcasted_iota(np.int32, bags.ids.shape, 0)
     return segment_ids(bags.offsets, bags.ids.size)
@@ -70,7 +71,7 @@ def max_by_bag(bags: BagCSR, per_id: Array, initial: float) -> Array:
 
 
 def min_by_bag(bags: BagCSR, per_id: Array, initial: int) -> Array:
-    """It is not `-max_by_bag(-x)`, because ptxas can drop the negations from a chain of maxima."""
+    """Do not write this as `-max_by_bag(-x)`: ptxas can drop negations from a chain of maxima."""
     if bags.offsets is None:
         return per_id.min(axis=1, initial=initial)
     ceiling = jnp.full((bags.num_bags, *per_id.shape[1:]), initial, per_id.dtype)
@@ -78,6 +79,7 @@ def min_by_bag(bags: BagCSR, per_id: Array, initial: int) -> Array:
 
 
 def sum_by_row(bags: BagCSR, per_id: Array, mask: Array) -> Array:
+    """`[num_rows, D]`: for each table row, the sum of `per_id` over its ids that `mask` marks."""
     rows = jnp.where(mask, bags.ids, bags.num_rows)
     zeros = jnp.zeros((bags.num_rows, per_id.shape[-1]), per_id.dtype)
     return zeros.at[rows].add(per_id, mode="drop")
@@ -90,7 +92,7 @@ def weigh(bags: BagCSR, rows: Array, weights: Array | None = None) -> Array:
 
 
 def nan_for_bad_input(bags: BagCSR, pooled: Array) -> Array:
-    """Bad offsets turn every bag into NaN, and a bad id may turn its own."""
+    """Makes every bag NaN if the offsets are bad. With `nan_on_bad_id`, also a bad id's bag."""
     bad = jnp.broadcast_to(~bags.offsets_are_valid(), (bags.num_bags,))
     if bags.nan_on_bad_id:
         bad |= count_by_bag(bags, bags.bad_mask()) > 0

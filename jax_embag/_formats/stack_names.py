@@ -9,16 +9,17 @@ import re
 from collections.abc import Mapping
 
 _STACK = re.compile(r"(embedding_stack_\d+)(_[0-9a-f]{8})?")
-# An optimizer sees only a parameter's name. A name always stands for the same heights, so no entry
-# goes stale.
+# The heights of each stack's tables, by the stack's name, which is all that an optimizer sees. The
+# digest is made from the heights, so an entry never goes stale.
 _HEIGHTS: dict[str, tuple[int, ...]] = {}
 
 
 def stack_name(width: int, heights: Mapping[str, int]) -> str:
-    """The parameter that holds these tables, in this order.
+    """The name of the parameter that holds these tables, in this order.
 
-    The digest starts the SHA-256 of a JSON list such as `[["a",100],["b",50]]`. Anything more that
-    a table comes to need goes at the end of its own list, so that other tables keep their digests.
+    The digest is the first 8 hex digits of the SHA-256 of JSON such as `[["a",100],["b",50]]`. If
+    some tables ever need another property in it, append that to their inner lists only, so that all
+    other stacks keep their names.
     """
     text = json.dumps([*heights.items()], separators=(",", ":"))
     name = f"embedding_stack_{width}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
@@ -27,7 +28,7 @@ def stack_name(width: int, heights: Mapping[str, int]) -> str:
 
 
 def without_digest(name: object) -> str | None:
-    """`embedding_stack_<width>`, as older checkpoints have it, or None if it names no stack."""
+    """A stack's name as release 0.2.0 saved it, `embedding_stack_<width>`, or None if no stack."""
     match = _STACK.fullmatch(str(name))
     return match[1] if match else None
 

@@ -1,4 +1,4 @@
-"""Checks of the tables that are only read, and so may be quantized or lie in a file."""
+"""Checks a table that is only read, which may be an array or a `QuantizedTable`."""
 
 import warnings
 from typing import Any, TypeAlias
@@ -15,12 +15,12 @@ TableInput: TypeAlias = ArrayInput | QuantizedTable
 
 # XLA's CPU back end reads a host array in place if it is aligned to this many bytes.
 ALIGNMENT = 64
-# From here on, copying a table takes far longer than a lookup.
+# Copying a table of this size takes far longer than a lookup, which is worth a warning.
 _LARGE_BYTES = 64 << 20
 
 
 def as_any_table(value: object, name: str = "table") -> Any:
-    """An array or a `QuantizedTable`, which has the same `shape` and `dtype` attributes."""
+    """Returns a checked array or `QuantizedTable`. Both have `shape` and `dtype`."""
     return value.checked(name) if isinstance(value, QuantizedTable) else as_table(value, name)
 
 

@@ -1,4 +1,7 @@
-"""Tables inside Flax's partitioning boxes. Linen's boxes are pytrees, and NNX's are not."""
+"""Handles the boxes in which Flax's `with_partitioning` wraps a table and its mesh axes.
+
+Linen's boxes are pytrees. NNX's boxes are not, and hold the table as `raw_value`.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -11,6 +14,7 @@ from jax_embag._layers.specs import Shape
 
 
 def map_boxed(function: Callable[[Array], Array], value: PyTree) -> PyTree:
+    """Applies the function to the table, and keeps its box if it has one."""
     if hasattr(value, "raw_value"):
         value.raw_value = function(value.raw_value)
         return value
@@ -23,7 +27,7 @@ def unboxed(value: PyTree) -> Array:
 
 
 def _spec_on(mesh: AbstractMesh, box: object) -> PartitionSpec | None:
-    """None if the box names no axes, or logical ones, which only Flax can resolve."""
+    """The box's sharding, or None if it names no axes, or logical ones that only Flax resolves."""
     names = getattr(box, "names", None) or getattr(box, "metadata", {}).get("out_sharding")
     if not isinstance(names, tuple | PartitionSpec):
         return None
@@ -32,7 +36,7 @@ def _spec_on(mesh: AbstractMesh, box: object) -> PartitionSpec | None:
 
 
 def sharded_initializer(initialize: Function) -> Function:
-    """Under `jax.set_mesh`, each device draws only its own part of an annotated table.
+    """Wraps an initializer so that, under `jax.set_mesh`, each device draws only its shard.
 
     Flax would draw the whole table on every device, and shard it afterwards.
     """
@@ -44,7 +48,8 @@ def sharded_initializer(initialize: Function) -> Function:
             boxes.append(box := initialize(key, shape, dtype))
             return unboxed(box)
 
-        if not mesh.empty:  # An initializer that needs a concrete key runs unsharded.
+        # Trace the initializer once to see its box. One that cannot be traced runs unsharded.
+        if not mesh.empty:
             with contextlib.suppress(jax.errors.JAXTypeError):
                 jax.eval_shape(draw, key)
         if not boxes or (spec := _spec_on(mesh, boxes[0])) is None:

@@ -28,7 +28,7 @@ def standard_normal(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
 
 
 class Pretrained:
-    """Stands for `embedding_init` in a layer that starts from these tables."""
+    """Takes the place of `embedding_init` in a layer that starts from these existing tables."""
 
     def __init__(self, tables: Mapping[TableName, AnyArray]) -> None:
         self.tables = tables
@@ -40,7 +40,7 @@ class Pretrained:
 def pretrained_arguments(
     tables: Mapping[TableName, AnyArray], options: dict[str, object]
 ) -> dict[str, object]:
-    """The arguments that make a layer start from these tables, in their type by default."""
+    """Constructor options for a layer that starts from these tables, by default in their type."""
     if "embedding_init" in options:
         raise TypeError("embedding_init was given beside existing tables. Leave it out.")
     if "param_dtype" in options and any(isinstance(x, QuantizedTable) for x in tables.values()):
@@ -50,6 +50,8 @@ def pretrained_arguments(
 
 
 class Table(NamedTuple):
+    """A table to initialize. Its row `padding` starts as zeros, unless it is pretrained."""
+
     name: TableName
     shape: Shape
     padding: int | None
@@ -58,7 +60,7 @@ class Table(NamedTuple):
 def initializer_of(
     embedding_init: Initializer | Pretrained, tables: Sequence[Table]
 ) -> Initializer:
-    """The initializer of the parameter that holds these tables: one alone, or a stack of them."""
+    """The initializer of the parameter that holds these tables: a single table, or a stack."""
     if not (callable(embedding_init) or isinstance(embedding_init, Pretrained)):
         raise TypeError(
             f"embedding_init must be a function of (key, shape, dtype), but got "
@@ -88,7 +90,7 @@ def initializer_of(
 
 
 def _drawn(embedding_init: Initializer, key: Array, table: Table, dtype: DTypeLike) -> PyTree:
-    """The table, in any box that the initializer gives it, with its padding row cleared."""
+    """Draws one table and clears its padding row. A Flax partitioning box around it is kept."""
 
     def finish(array: Array) -> Array:
         if array.shape != table.shape:
@@ -104,7 +106,7 @@ def _drawn(embedding_init: Initializer, key: Array, table: Table, dtype: DTypeLi
 def specs_of_pretrained(
     embeddings: Mapping[str, TableInput], tables: Mapping[str, TableSpec] | None
 ) -> tuple[dict[str, AnyArray], Mapping[str, TableSpec]]:
-    """A collection's existing tables, and their specs: those given, or else the default ones."""
+    """Checks a collection's existing tables. Returns them and `tables`, or else default specs."""
     if not isinstance(embeddings, Mapping):
         raise TypeError(
             f"embeddings must be a dict of tables, but got {type(embeddings).__name__}."
@@ -120,7 +122,7 @@ def specs_of_pretrained(
 
 
 def pack(tables: Sequence[Array]) -> Array:
-    """The tables side by side, the shorter ones filled out with zeros."""
+    """Puts the tables side by side in one matrix, with zeros below the shorter ones."""
     arrays = as_tables(tables, "tables", as_table)
     height = max(table.shape[0] for table in arrays)
     return jnp.hstack([jnp.pad(table, ((0, height - table.shape[0]), (0, 0))) for table in arrays])
@@ -129,6 +131,7 @@ def pack(tables: Sequence[Array]) -> Array:
 def unpack(
     packed: ArrayInput, embedding_sizes: Sequence[int], embedding_dims: Sequence[int] | int
 ) -> list[AnyArray]:
+    """The inverse of `pack`."""
     matrix = as_table(packed, "packed")
     shapes = field_shapes(embedding_sizes, embedding_dims)
     wanted = max(rows for rows, _ in shapes), sum(width for _, width in shapes)

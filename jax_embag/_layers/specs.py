@@ -20,12 +20,12 @@ LOOKUP_OPTIONS = (*ROW_OPTIONS, *COMMON_OPTIONS, "out_dtype")
 
 
 def parameter_name(table: int | str | None) -> str:
-    """The parameter that holds one table. A layer's only table has no name."""
+    """The name of one table's parameter. `table` is None in a layer that has only one table."""
     return SINGLE if table is None else f"{SINGLE}_{table}"
 
 
 def field_names(count: int) -> list[str]:
-    """The names of a `MultiEmbedding`'s tables, which sort in the order of its fields."""
+    """The names of a `MultiEmbedding`'s tables: "0000", "0001", ..., which sort in field order."""
     digits = max(4, len(str(count - 1)))
     return [f"{field:0{digits}}" for field in range(count)]
 
@@ -41,7 +41,7 @@ def table_shape(
 def field_shapes(
     embedding_sizes: Sequence[int], embedding_dims: Sequence[int] | int
 ) -> list[Shape]:
-    """The tables of a `MultiEmbedding`. A single width serves them all."""
+    """Checks a `MultiEmbedding`'s sizes, and returns each table's shape."""
     if not _is_list(embedding_sizes):
         raise TypeError(
             f"embedding_sizes must list each table's rows, but got {embedding_sizes!r}."
@@ -68,7 +68,7 @@ def field_shapes(
 def field_sizes(
     embedding_sizes: Sequence[int], embedding_dims: Sequence[int] | int
 ) -> tuple[tuple[int, ...], ...]:
-    """The same two arguments, checked, as tuples."""
+    """Checks a `MultiEmbedding`'s sizes, and returns a tuple of heights and a tuple of widths."""
     return tuple(zip(*field_shapes(embedding_sizes, embedding_dims), strict=True))
 
 

@@ -74,7 +74,7 @@ def _look_up(table: Array, ids: Array, options: Options) -> Array:
     wide = bags.accumulation_dtype(dtype, table)
     rows = bag_setup.read_scaled(kernel, bags, table, options, dtype, wide)
     if options.padding is not None:
-        # `pool` gave zeros for the padding id. Its stored row is read apart, without a gradient.
+        # `pool` gave zeros for the padding id. Read that row separately, without a gradient.
         frozen = jax.lax.stop_gradient(table)
         alone = bags.replace(ids=jnp.full((1, 1), options.padding, bags.ids.dtype), padding=None)
         stored = bag_setup.read_scaled(kernel, alone, frozen, options, dtype, wide)

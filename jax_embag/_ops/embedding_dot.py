@@ -106,6 +106,7 @@ def dot_with_every_row(table: TableInput, query: ArrayInput, **keywords: Any) ->
 
 
 def _result_type(table: AnyArray, vectors: AnyArray, options: Options) -> DType:
+    """`out_dtype`, or by default the type of `table * vectors`."""
     dtype = product_type(*(np.zeros(0, canonical(x.dtype)) for x in (table, vectors)))
     return dtype if options.out_dtype is None else options.out_dtype
 
@@ -116,7 +117,7 @@ def _score(
 ) -> Array:
     ids, offsets = bag_setup.as_kernels_take(ids, offsets)
     given = bag_setup.make_bags(ids, offsets, table.shape[0], options)
-    # The kernel passes over bad input. Only the scores become NaN, and the gradients stay finite.
+    # Let the kernel skip bad ids, and put in the NaNs afterwards, so that gradients stay finite.
     bags = given.replace(nan_on_bad_id=False)
     if offsets is None:
         leading = (math.prod(ids.shape[:-1]),)

@@ -56,7 +56,7 @@ def _operand(value: ArrayInput, name: str) -> AnyArray | float:
 
 
 def _widened(x: AnyArray | float, name: str, result: DType) -> AnyArray | float:
-    """`x` in the type that the product is computed in. A weak type stays weak where it can."""
+    """Converts an operand to the type that the product is computed in. Python scalars stay weak."""
     if not is_float(result):
         if isinstance(x, np.ndarray) and is_integer(x.dtype):
             known_values.check_fits(x, name)
@@ -64,6 +64,6 @@ def _widened(x: AnyArray | float, name: str, result: DType) -> AnyArray | float:
     wide = accumulation_dtype(result)
     if isinstance(x, int | float):
         return float(x)
-    if isinstance(x, np.ndarray):  # on the host, before JAX would wrap a 64-bit integer
+    if isinstance(x, np.ndarray):  # Convert on the host, or JAX would wrap 64-bit integers.
         return x.astype(canonical(wide)) if is_integer(x.dtype) or x.dtype.itemsize < 4 else x
     return x if result == wide and x.dtype.itemsize > 1 else x.astype(wide)

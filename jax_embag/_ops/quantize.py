@@ -28,7 +28,7 @@ def quantize(table: ArrayInput, bits: int = 8, *, refine: bool = True) -> Quanti
     """Stores each element in 8, 4 or 2 bits, with a scale and an offset for each row.
 
     It runs on the host. Beyond its result it needs only a few megabytes, also for a table that is a
-    memory-mapped file. The result lies where the table does, with its rows split alike.
+    memory-mapped file. The result is on the table's devices, with its rows sharded alike.
 
     Args:
         table: `[V, D]` floats, of any width.
@@ -63,6 +63,7 @@ def quantize(table: ArrayInput, bits: int = 8, *, refine: bool = True) -> Quanti
 
 
 def _packed_shards(source: Array, bits: int, refine: bool) -> Array:
+    """Packs each shard of rows once, and puts its bytes on every device that holds those rows."""
     sharding = source.sharding
     if isinstance(sharding, NamedSharding):
         sharding = sharding.update(spec=PartitionSpec(*sharding.spec[:1]))
@@ -81,14 +82,17 @@ def _packed_shards(source: Array, bits: int, refine: bool) -> Array:
 
 
 def _packed(table: Any, first_row: int, bits: int, refine: bool) -> HostArray:
-    """The result is aligned, so that JAX need not copy it."""
+    """Packs a table into memory that is aligned, so that JAX need not copy it.
+
+    `first_row` is the number of the table's first row in error messages.
+    """
     height, width = table.shape
     shape = height, row_bytes(width, bits)
     memory = np.empty(shape[0] * shape[1] + ALIGNMENT, np.uint8)
     packed = np.ndarray(shape, np.uint8, memory, offset=-memory.ctypes.data % ALIGNMENT)
     step = max(min(BLOCK_ELEMENTS // max(width, 1), height), 1)
     for start in range(0, height, step):
-        start = min(start, height - step)  # Blocks of one shape share a compiled fit.
+        start = min(start, height - step)  # The last block overlaps, to save a compilation.
         block = np.asarray(as_table(table[start : start + step]))
         with np.errstate(all="ignore"):
             rows = block.astype(np.float32, order="C")
@@ -117,15 +121,18 @@ def _packed_block(rows: HostArray, first_row: int, bits: int, refine: bool) -> H
         if bits < 8 and (too_fine := too_fine_for_halves(fitted, bits)[:, None]).any():
             grids.append(np.where(too_fine, halves_that_span(low, high, bits), pairs))
         for grid in grids:
-            own = _codes(rows, grid, 1 / grid[:, :1].astype(np.float32), top)
-            # The fit's rounding, or an overflow, could make it the worse of the two.
-            better = _errors(rows, own, grid, spans) < _errors(rows, codes, pairs, spans)
-            pairs, codes = np.where(better, grid, pairs), np.where(better, own, codes)
+            new_codes = _codes(rows, grid, 1 / grid[:, :1].astype(np.float32), top)
+            # Rounding or an overflow can make a fitted grid worse, so each row keeps the better.
+            better = _errors(rows, new_codes, grid, spans) < _errors(rows, codes, pairs, spans)
+            pairs, codes = np.where(better, grid, pairs), np.where(better, new_codes, codes)
     return np.hstack([_bytes_of(codes.astype(np.uint8), bits), pairs.view(np.uint8)])
 
 
 def _over_the_range(low: HostArray, high: HostArray, bits: int) -> tuple[HostArray, HostArray]:
-    """The scales and offsets, and what stands for 1 / scale. Every rounding is PyTorch's."""
+    """The scales and offsets `[R, 2]` that span each row, and the factor that gives its codes.
+
+    The factor is about 1 / scale. Every step rounds as PyTorch's does, so that the bytes are equal.
+    """
     top, dtype = np.float32(2**bits - 1), scale_type(bits)
     if bits == 8:
         return np.hstack([(high - low) / top, low]), top / (high - low + np.float32(1e-8))
@@ -141,6 +148,7 @@ def _codes(rows: HostArray, pairs: HostArray, inverse: HostArray, top: np.float3
 
 
 def _errors(rows: HostArray, codes: HostArray, pairs: HostArray, unit: HostArray) -> HostArray:
+    """Each row's squared error `[R, 1]`. Dividing by `unit` keeps the squares from overflowing."""
     scale, offset = np.hsplit(pairs.astype(np.float32), 2)
     differences = (codes * scale + offset - rows) / unit
     errors: HostArray = np.einsum("ij,ij->i", differences, differences)[:, None]
@@ -148,6 +156,7 @@ def _errors(rows: HostArray, codes: HostArray, pairs: HostArray, unit: HostArray
 
 
 def _bytes_of(codes: HostArray, bits: int) -> HostArray:
+    """Packs `8 // bits` codes into each byte, the first one into the lowest bits."""
     per_byte = 8 // bits
     packed = codes[:, ::per_byte].copy()
     for i in range(1, per_byte):
@@ -157,9 +166,9 @@ def _bytes_of(codes: HostArray, bits: int) -> HostArray:
 
 
 def _release_file_pages(table: object) -> None:
-    """The pages of a read-only file stay cached, but no longer count as this process's memory."""
+    """Releases the pages of a read-only mapped file from this process. They stay in the cache."""
     while isinstance(table, np.ndarray):
         table = table.base
     if isinstance(table, mmap.mmap) and memoryview(table).readonly:
-        with contextlib.suppress(OSError):  # Locked pages refuse it.
+        with contextlib.suppress(OSError):  # This fails if the pages are locked.
             table.madvise(mmap.MADV_DONTNEED)

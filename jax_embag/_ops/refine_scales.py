@@ -7,9 +7,10 @@ import numpy as np
 from jax_embag._base.jit import always_jit
 from jax_embag._base.types import Array
 
-# For each number of bits, the shares of a row's range that the fits start from, and their rounds.
-# A fit finds only the nearest minimum. These came within 0.5% of PyTorch's widest search, or beat
-# it, on WordLlama's table and on five distributions at widths from 16 to 1024.
+# `{bits: (shares, rounds)}`. A fit finds only a local minimum, so a row gets several. Each starts
+# from a grid that covers one of these shares of the row's range, and runs for this many rounds.
+# These values came within 0.5% of PyTorch's widest search, or beat it, on WordLlama's table and on
+# five distributions at widths from 16 to 1024.
 _SEARCHES = {8: ((1.0,), 2), 4: ((1.0, 0.96, 0.92, 0.87, 0.81, 0.74), 16), 2: ((1.0, 0.75, 0.5), 8)}
 # XLA allocates a program's temporaries on any thread of its pool, and malloc keeps a copy of that
 # memory for each thread. Fitting this many elements at a time holds them to about 70 KB.
@@ -18,7 +19,7 @@ _BATCH_ELEMENTS = 2**12
 
 @always_jit(1)
 def fit_grid(rows: Array, bits: int) -> Array:
-    """`[R, 2]`: the scale and the offset for each of `rows [R, D]`, which run from 0 to 1."""
+    """Returns `[R, 2]`: a scale and an offset for each of `rows [R, D]`, which run from 0 to 1."""
     height, width = rows.shape
     size = min(max(_BATCH_ELEMENTS // width, 1), height)
 
@@ -34,7 +35,7 @@ def fit_grid(rows: Array, bits: int) -> Array:
 
 
 def _fit_row(row: Array, bits: int) -> Array:
-    """Each round takes the nearest codes, and then the line through them that fits the row best."""
+    """Alternates two steps: round to the nearest codes, and fit a least-squares line to them."""
     (shares, rounds), top = _SEARCHES[bits], 2**bits - 1
     mean = row.mean()
 

@@ -12,13 +12,14 @@ from jax_embag._primitives.key_index import BUCKET_SLOTS, Hashed
 
 
 def holding(words: HostArray, rows: HostArray, empty: VocabularyArrays) -> VocabularyArrays:
-    """The empty state, with these distinct keys at these distinct rows."""
+    """Returns the state `empty` with the key `words[i]` at `rows[i]`. No key or row may repeat."""
     num_rows = len(empty.keys)
     keys, is_free = np.zeros((num_rows, 2), np.uint32), np.ones(num_rows, bool)
     keys[rows], is_free[rows] = words, False
     free = np.flatnonzero(is_free)[::-1].astype(np.int32)
     choices, entries = map(np.asarray, _hash(words, rows, num_rows, len(empty.key_index)))
     owners = _place(choices, len(empty.key_index))
+    # An empty slot has the owner -1, which selects the 0 that is appended to the entries.
     return empty._replace(
         keys=jnp.asarray(keys),
         key_index=jnp.asarray(np.append(entries, np.uint32(0))[owners]),
@@ -34,7 +35,10 @@ def _hash(words: Array, rows: Array, num_rows: int, num_buckets: int) -> tuple[A
 
 
 def _place(choices: HostArray, num_buckets: int) -> HostArray:
-    """The number of the key in each slot, or -1. `choices [keys, 2]` are each key's buckets."""
+    """Gives each key a slot in one of its two buckets, `choices [keys, 2]`.
+
+    Returns `[num_buckets, BUCKET_SLOTS]`: the number of the key in each slot, or -1 if it is empty.
+    """
     owners = np.full((num_buckets, BUCKET_SLOTS), -1, np.int32)
     order = np.argsort(choices[:, 0], kind="stable")
     buckets = choices[order, 0]
@@ -42,17 +46,18 @@ def _place(choices: HostArray, num_buckets: int) -> HostArray:
     slots = np.arange(len(order)) - (np.cumsum(sizes) - sizes)[buckets]
     fits = slots < BUCKET_SLOTS
     owners[buckets[fits], slots[fits]] = order[fits]
-    for key in order[~fits]:  # fewer than one in a thousand
+    for key in order[~fits]:  # Fewer than one key in a thousand finds its first bucket full.
         _make_room(owners, choices, key)
     return owners
 
 
 def _make_room(owners: HostArray, choices: HostArray, key: int) -> None:
-    """Places the key, and moves others to their second buckets if it must.
+    """Puts the key into `owners`. If both its buckets are full, other keys change buckets.
 
-    The search is breadth-first, so it finds a way if there is one.
+    The search is breadth-first over the buckets, so it finds a chain of such moves if one exists.
     """
-    # For each bucket that has been reached, the slot whose key could move into it.
+    # For each bucket reached, the (bucket, slot) of a key that could move into it. The new key's
+    # two buckets have None.
     came_from: dict[int, tuple[int, int] | None] = dict.fromkeys(choices[key].tolist())
     queue = collections.deque(came_from)
     while queue:

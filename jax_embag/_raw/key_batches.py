@@ -1,4 +1,4 @@
-"""Takes the keys out of the three forms of raw ids, and puts rows back in their place."""
+"""Takes the keys out of `RawIds`, `Bags` or `KeyedBags`, and puts rows back in their place."""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,13 +20,13 @@ Raw: TypeAlias = RawIds | Bags | KeyedBags
 
 
 class Batch(NamedTuple):
-    """The keys' words, `[..., 2]`. With offsets, the keys of each part may have an unused tail."""
+    """Keys as uint32 `[..., 2]`, and their bags' offsets. Keys past a closing offset are unused."""
 
     words: AnyArray
     offsets: AnyArray | None = None
 
     def used(self) -> Array:
-        """Marks the keys that belong to a bag. With bad offsets none does."""
+        """Marks the keys that belong to a bag. If the offsets are bad, no key is marked."""
         ids = jnp.zeros_like(jnp.asarray(self.words)[..., 0], np.int32)
         if self.offsets is None:
             return ids == 0
@@ -35,6 +35,7 @@ class Batch(NamedTuple):
 
 
 def check(raw: Raw, name: str = "raw") -> Batch:
+    """Checks raw ids in any of their three forms, and returns their keys and offsets."""
     bags = raw.bags if isinstance(raw, KeyedBags) else raw
     keys = bags.indices if isinstance(bags, Bags) else bags
     if not isinstance(keys, RawIds):

@@ -148,13 +148,13 @@ class Vocabulary:
         return f"Vocabulary(num_rows={rows}, min_count={self.min_count}, evict={self.evict!r})"
 
     def _checked(self) -> VocabularyArrays:
-        """A checkpoint may have been restored into a vocabulary with other options."""
+        """Returns the state, after checking that no checkpoint has given it the wrong shapes."""
         wanted = _types_of_empty(self.num_rows, self.min_count)
-        for name, got, own in zip(wanted._fields, self.state, wanted, strict=True):
-            if (got.shape, got.dtype) != (own.shape, own.dtype):
+        for name, got, expected in zip(wanted._fields, self.state, wanted, strict=True):
+            if (got.shape, got.dtype) != (expected.shape, expected.dtype):
                 raise ValueError(
                     f"The vocabulary's {name} is {describe(got)}, but {self!r} needs "
-                    f"{describe(own)}. Restore it with the num_rows and min_count that it had."
+                    f"{describe(expected)}. Restore it with the num_rows and min_count that it had."
                 )
         return self.state
 
@@ -191,7 +191,8 @@ def _insert(
     mesh = meshes.explicit_mesh([words, *state])
     keys, used = meshes.replicate((words, batch.used()))
     keys, used = keys.reshape(used.size, 2), used.ravel()
-    # The kernel takes the keys in use first, so the unused tails between parts are closed up.
+    # The kernel needs all used keys at the front. A batch in parts has unused keys after each part,
+    # so its used keys move to `places`, and their rows are fetched back from there.
     in_parts = batch.offsets is not None and batch.offsets.ndim > 1
     places = jnp.where(used, jnp.cumsum(used, dtype=np.int32) - 1, used.size)
     keys = jnp.zeros_like(keys).at[places].set(keys, mode="drop") if in_parts else keys

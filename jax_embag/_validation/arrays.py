@@ -1,7 +1,7 @@
 """Turns arguments into arrays, and checks their types and ranks.
 
-NumPy arrays stay on the host and keep their width, so that `values.py` sees them before JAX would
-wrap them to 32 bits.
+NumPy arrays stay on the host and keep their type. That lets `known_values.py` check 64-bit integers
+before JAX wraps them to 32 bits.
 """
 
 import array as typed_arrays
@@ -30,6 +30,7 @@ def is_traced(x: object) -> bool:
 
 
 def as_array(value: object, name: str) -> AnyArray:
+    """Returns a JAX or NumPy array. `name` is the argument's name, for error messages."""
     if isinstance(value, np.ma.MaskedArray):
         if np.ma.is_masked(value):
             raise ValueError(
@@ -77,7 +78,7 @@ def _from_torch(tensor: Any) -> HostArray:
 
 
 def outer_shape(value: Any) -> Shape:
-    """As much of a shape as can be told without reading or storing the values."""
+    """The shape, as far as it shows without reading the values. A nested list gives `(len,)`."""
     if isinstance(value, range):  # Its len() may overflow.
         return (max(0, -((value.start - value.stop) // value.step)),)
     if isinstance(shape := getattr(value, "shape", None), tuple):
@@ -91,15 +92,16 @@ def check_size(value: object) -> None:
 
 
 def _is_sequence(value: object) -> bool:
+    """Whether it is a sequence of Python objects, such as a list, and no string or buffer."""
     is_typed = isinstance(value, str | bytes | bytearray | memoryview | typed_arrays.array)
     return isinstance(value, Sequence) and not is_typed
 
 
 def as_exact_array(value: Any, name: str, *, keep_objects: bool = False) -> AnyArray:
-    """`as_array` for ids and weights, which takes care that no value changes and no null is lost.
+    """Like `as_array`, but never changes a value or loses a null. It reads ids and weights.
 
-    Values of several types, and those beside a null, come as objects. With `keep_objects`, so do
-    those of a list, for which NumPy would choose one type.
+    Columns of different types, or a column with a null, give an array of Python objects. With
+    `keep_objects`, so does a list of scalars: NumPy would read `[7, "a"]` as two strings.
     """
     if isinstance(value, jax.Array | np.ndarray):
         return as_array(value, name)
@@ -112,11 +114,11 @@ def as_exact_array(value: Any, name: str, *, keep_objects: bool = False) -> AnyA
 
 
 def _from_lists(lists: Sequence[Any], name: str, keep_objects: bool) -> AnyArray:
-    """Opens one level of lists at a time, down to scalars or to arrays."""
+    """Reads nested lists a level at a time, and checks the size before it flattens each level."""
     check_size(lists)
     items, shape = list(lists), [len(lists)]
     while (kinds := set(map(type, items))) and kinds <= {list, tuple}:
-        if len(set(map(len, items))) > 1 or len(shape) > 32:  # A list may even hold itself.
+        if len(set(map(len, items))) > 1 or len(shape) > 32:  # A list can contain itself.
             raise _not_rectangular(name)
         shape.append(len(items[0]))
         check_limits(num_ids=math.prod(shape))
@@ -181,6 +183,7 @@ def as_floats(value: object, name: str, hint: str = "") -> AnyArray:
 
 
 def as_tables(value: object, name: str, convert: Callable[[object, str], Any]) -> list[Any]:
+    """Checks a list of tables, and returns `convert(table, its name)` for each."""
     is_single = isinstance(value, Mapping | str) or hasattr(value, "shape")
     if is_single or not isinstance(value, Iterable):
         raise TypeError(

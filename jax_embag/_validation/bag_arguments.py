@@ -16,9 +16,10 @@ from jax_embag._validation.options import Options
 def check_ids(
     ids: AnyArray, num_rows: int, options: Options, used: slice | None = slice(None)
 ) -> None:
-    """Checks the ids' number, and their values if those are known.
+    """Checks that there are not too many ids, and checks their values if those are known.
 
-    `used` selects the ids that belong to a bag. It is None if a traced offset decides that.
+    `used` selects the ids that belong to a bag. It is None if the closing offset is traced: any id
+    may then be unused, so none is checked against the table.
     """
     check_limits(num_ids=ids.size)
     values = known_values.on_host(ids)
@@ -34,6 +35,7 @@ def check_ids(
 def check_shapes(
     ids: AnyArray | jax.ShapeDtypeStruct, offsets: AnyArray | None, closed: bool
 ) -> None:
+    """Checks the ranks and sizes. `closed` says whether the offsets end with a closing offset."""
     if offsets is None:
         if ids.ndim == 0:
             raise ValueError(
@@ -80,7 +82,7 @@ def as_weights(value: ArrayInput, name: str, ids: AnyArray, options: Options) ->
 def check_values(
     ids: AnyArray, offsets: AnyArray | None, closed: bool, num_rows: int, options: Options
 ) -> None:
-    """Checks the offsets and the ids that are read, as far as they are known."""
+    """Checks the values of the offsets and of the ids inside bags, unless they are traced."""
     if offsets is None:
         check_ids(ids, num_rows, options)
         return

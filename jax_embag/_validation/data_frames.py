@@ -18,6 +18,7 @@ from jax_embag._validation import python_objects
 
 
 def _is(value: object, library: str, *classes: str) -> bool:
+    """`isinstance` for the named classes of a library, without importing that library."""
     module = sys.modules.get(library)  # If it has not been imported, the value is not from it.
     return module is not None and isinstance(value, operator.attrgetter(*classes)(module))
 
@@ -35,7 +36,7 @@ def is_column(value: object) -> bool:
 
 
 def named_columns(frame: Any) -> list[tuple[str, Any]] | None:
-    """The columns of a table, a record batch or a data frame. It is None for anything else."""
+    """The (name, column) pairs of a table, a record batch or a data frame. Otherwise None."""
     if _is(frame, "pyarrow", "Table", "RecordBatch"):
         return list(zip(frame.schema.names, frame.columns, strict=True))
     if _is(frame, "polars", "DataFrame"):
@@ -44,7 +45,10 @@ def named_columns(frame: Any) -> list[tuple[str, Any]] | None:
 
 
 def split_lists(column: Any) -> tuple[Any, HostArray] | None:
-    """A column of the lists' entries, and each list's length. It is None for other types."""
+    """Splits a column of lists into a flat column and lengths. Other columns give None.
+
+    `[[4, 1], [], [3]]` gives the column `[4, 1, 3]` and the lengths `[2, 0, 1]`.
+    """
     column = _decoded(column)
     if _is_arrow(column):
         return _split_arrow_lists(column)
@@ -57,9 +61,10 @@ def split_lists(column: Any) -> tuple[Any, HostArray] | None:
 
 
 def read(column: Any) -> tuple[HostArray, HostArray | None]:
-    """The values that are not null, and a mask of where those are, or None if all are present.
+    """Returns the values that are not null, and a mask of their places (None without nulls).
 
-    Values that NumPy has no type for are Python's objects, among which a null may remain.
+    `[4, null, 3]` gives `[4, 3]` and `[True, False, True]`. Values that NumPy has no type for come
+    as Python objects, and nulls may remain among those.
     """
     column = _decoded(column)
     if _is_arrow(column):
@@ -68,7 +73,7 @@ def read(column: Any) -> tuple[HostArray, HostArray | None]:
 
 
 def to_array(column: Any) -> HostArray:
-    """The column as an array, in which Polars' type Array gives more axes."""
+    """The column as an array, with None for each null. Polars' type Array gives further axes."""
     has_axes = _is(column, "polars", "Series") and hasattr(column.dtype, "shape")
     if has_axes and not column.null_count():
         return to_array(column.reshape((-1,))).reshape(len(column), *column.dtype.shape)
@@ -76,7 +81,7 @@ def to_array(column: Any) -> HostArray:
 
 
 def with_nones(values: HostArray, present: HostArray | None) -> HostArray:
-    """Puts back the nulls that `read` took out, as None among objects."""
+    """Undoes `read`: returns an array of objects with None for each null, if there are any."""
     if present is None:
         return values
     array = np.full(len(present), None)
@@ -85,7 +90,7 @@ def with_nones(values: HostArray, present: HostArray | None) -> HostArray:
 
 
 def _decoded(column: Any) -> Any:
-    """Takes an Arrow column out of pandas, and out of its encodings."""
+    """Unwraps an Arrow column from pandas, and undoes its encodings. Other columns are kept."""
     if is_pandas(column) and hasattr(column.dtype, "pyarrow_dtype"):
         column = getattr(column, "array", column).__arrow_array__()
     if not _is_arrow(column):
@@ -94,7 +99,7 @@ def _decoded(column: Any) -> Any:
     import pyarrow.compute as pc
 
     check_limits(num_ids=len(column))
-    with contextlib.suppress(pa.ArrowNotImplementedError):  # It is then read as Python's objects.
+    with contextlib.suppress(pa.ArrowNotImplementedError):  # `read` then gives Python objects.
         if isinstance(column.type, pa.BaseExtensionType):
             return _decoded(column.cast(column.type.storage_type))
         if pa.types.is_dictionary(column.type):
@@ -111,9 +116,9 @@ def _split_arrow_lists(column: Any) -> tuple[Any, HostArray] | None:
     if not hasattr(column.type, "value_field"):
         return None
     lengths = pc.list_value_length(column)
-    lengths = lengths.fill_null(0) if lengths.null_count else lengths  # It would copy them all.
+    lengths = lengths.fill_null(0) if lengths.null_count else lengths  # fill_null always copies.
     if not isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-        check_limits(num_ids=pc.sum(lengths, min_count=0).as_py())  # Views may overlap.
+        check_limits(num_ids=pc.sum(lengths, min_count=0).as_py())  # Views can repeat entries.
     return pc.list_flatten(column), np.asarray(lengths)
 
 

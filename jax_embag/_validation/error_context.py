@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def naming(place: str) -> Iterator[None]:
+    """Puts "In <place>: " before the message of a plain IndexError, TypeError or ValueError."""
     try:
         yield
     except (IndexError, TypeError, ValueError) as error:

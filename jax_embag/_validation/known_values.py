@@ -11,7 +11,7 @@ from jax_embag._validation.python_objects import RAW_HINT, Locate, locate_in
 
 
 def on_host(x: AnyArray) -> HostArray | None:
-    """The values on the host, unless they are traced or partly in another process."""
+    """The values as a NumPy array, or None if they are traced or partly in another process."""
     if is_traced(x) or not getattr(x, "is_fully_addressable", True):
         return None
     # JAX cannot put an empty array together from its shards.
@@ -43,7 +43,7 @@ def check_offsets(offsets: HostArray, num_ids: int) -> None:
             f"offsets[{i + 1}] is {offsets[i + 1]}, less than offsets[{i}], which is {offsets[i]}. "
             "Offsets must not decrease; if these are lengths, use Bags.from_lengths."
         )
-    if not isinstance(num_ids, int):  # symbolic
+    if not isinstance(num_ids, int):  # A symbolic size cannot be compared.
         check_fits(offsets, "offsets")
     elif (past := _first_outside(offsets, 0, num_ids)) is not None:
         raise ValueError(f"offsets[{past}] is {offsets[past]}, but there are only {num_ids} ids.")
@@ -56,6 +56,7 @@ def check_in_table(ids: HostArray, num_rows: int) -> None:
 
 
 def check_in_table_or_at_end(ids: HostArray, num_rows: int) -> None:
+    """Like `check_in_table`, but also accepts the id `num_rows`, which stands for padding."""
     if (bad := _first_outside(ids, 0, num_rows)) is not None:
         where = locate_in("indices", ids.shape)(bad)
         raise IndexError(
@@ -65,7 +66,7 @@ def check_in_table_or_at_end(ids: HostArray, num_rows: int) -> None:
 
 
 def check_in_tables(ids: HostArray, heights: Sequence[int]) -> None:
-    """The last axis of `ids` runs over tables of these heights."""
+    """Checks each id against its table's height. The last axis of `ids` runs over the tables."""
     if not all(isinstance(height, int) for height in heights):
         return
     if (bad := np.flatnonzero((ids < 0) | (ids >= np.array(heights)))).size:
@@ -74,9 +75,9 @@ def check_in_tables(ids: HostArray, heights: Sequence[int]) -> None:
 
 
 def first_to_wrap(values: HostArray, stored: DType) -> int | None:
-    """The flat position of the first integer that this type cannot hold."""
+    """The flat position of the first integer that the type `stored` cannot hold, or None."""
     limits = np.iinfo(stored)
-    # One pass settles the usual case, in which no value is negative.
+    # Usually no value is negative. Then one OR over the values shows whether they all fit.
     if np.can_cast(values.dtype, stored) or 0 <= np.bitwise_or.reduce(values, None) <= limits.max:
         return None
     return _first_outside(values, limits.min, limits.max)
@@ -85,7 +86,7 @@ def first_to_wrap(values: HostArray, stored: DType) -> int | None:
 def check_fits(
     values: HostArray, name: str, stored: DType | None = None, locate: Locate | None = None
 ) -> None:
-    """Refuses integers that would wrap when stored, by default as JAX stores their type."""
+    """Refuses integers that would wrap in `stored`, by default the type that JAX gives them."""
     stored = canonical(values.dtype) if stored is None else stored
     if (position := first_to_wrap(values, stored)) is not None:
         where = (locate or locate_in(name, values.shape))(position)

@@ -25,14 +25,14 @@ def _padding_row(padding_idx: int, num_rows: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The checked options, which hash. `padding` is never negative."""
+    """A lookup's checked options. They hash, so that `jit` can take them as a static argument."""
 
     mode: str
-    padding: int | None
+    padding: int | None  # `padding_idx`, counted from the start of the table
     max_norm: float | None
     norm_type: float
     scale_grad_by_freq: bool
-    nan_on_bad_id: bool  # out_of_range="error"; a bad id whose value is known raises instead
+    nan_on_bad_id: bool  # out_of_range="error": a traced bad id gives NaN, and a known one raises
     out_dtype: DType | None
     forward_mode: bool
 

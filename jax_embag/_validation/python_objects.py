@@ -1,4 +1,8 @@
-"""Reads ids that are held as Python objects: in lists, or in arrays of objects as pandas makes."""
+"""Reads ids and weights that are Python objects, in lists or in NumPy arrays of objects.
+
+For error messages, the functions here take a `demand` such as "indices must hold integers", and a
+`Locate` that names the element at fault.
+"""
 
 import decimal
 import functools
@@ -15,7 +19,7 @@ import numpy as np
 from jax_embag._base.promotion import is_float, is_integer
 from jax_embag._base.types import HostArray
 
-# Takes an element's position in the flattened values, and names it for a message.
+# Turns a position in the flattened values into text for a message, such as "indices[0, 2]".
 Locate: TypeAlias = Callable[[int], str]
 
 
@@ -48,20 +52,21 @@ def any_is_list(values: Sequence[object] | HostArray) -> bool:
 
 
 def array_of(values: Sequence[object]) -> HostArray:
+    """A vector of objects. Unlike `np.array`, it never looks inside a value that is a list."""
     return np.fromiter(values, object, len(values))
 
 
 def as_objects(values: HostArray) -> HostArray:
-    """Narrow floats and times stay NumPy's scalars, since Python's would hide what they were."""
+    """Converts to objects. Narrow floats and times stay NumPy scalars, to keep their type known."""
     if values.dtype.kind in "biuOSTU" or values.dtype == np.float64:
         return values.astype(object)
     return np.fromiter(values.flat, object, values.size).reshape(values.shape)
 
 
 def of_one_type(parts: Sequence[HostArray]) -> Sequence[HostArray]:
-    """Arrays that NumPy can join without changing a value.
+    """Returns the arrays, as objects if NumPy could not otherwise join them exactly.
 
-    It would join signed and unsigned integers as floats, and integers and strings as strings.
+    NumPy would join signed and unsigned integers as floats, and integers and strings as strings.
     """
     dtypes = set(map(operator.attrgetter("dtype"), parts))
     kinds = {x.kind if x.kind in "iuSU" else x for x in dtypes}
@@ -69,9 +74,9 @@ def of_one_type(parts: Sequence[HostArray]) -> Sequence[HostArray]:
 
 
 def numbers_of(values: Sequence[Any], dtype: type[np.generic]) -> HostArray | None:
-    """The values in this type, or None if one is no such number.
+    """The values as a vector of `dtype`, or None if any of them is not a number of that type.
 
-    NumPy's own conversion would cut floats down to integers, and parse strings.
+    It uses `struct`, because NumPy's conversion would truncate floats and parse strings.
     """
     if values and type(values[0]) is bool and dtype is not np.float64:
         return None
@@ -93,7 +98,7 @@ def as_int64(objects: HostArray, name: str, locate: Locate) -> HostArray:
     values = objects.ravel().tolist()
     if (numbers := numbers_of(values, np.int64)) is not None:
         return numbers.reshape(objects.shape)
-    # A null explains why the values beside it are floats, so it is named first.
+    # Look at nulls first: a null is often the reason why the integers beside it became floats.
     for i, value in sorted(enumerate(values), key=lambda pair: not is_null(pair[1])):
         if (number := integer_of(value)) is None:
             refuse(f"{name} must hold integers", locate(i), value)
@@ -113,7 +118,7 @@ def as_float64(objects: HostArray, name: str, locate: Locate) -> HostArray:
 
 
 def whole_number(value: Any, demand: str, locate: Locate, position: int) -> int:
-    """An integer of up to 64 bits, signed or not, which a float or a decimal may hold."""
+    """Returns the value as an int of up to 64 bits, signed or not. It accepts 7.0, but not 7.5."""
     if (number := integer_of(value)) is None:
         limit = _exact_below(value.__class__)
         if is_null(value) or not (limit or isinstance(value, decimal.Decimal)):
@@ -125,7 +130,8 @@ def whole_number(value: Any, demand: str, locate: Locate, position: int) -> int:
                 "digits back. A null turns pandas' integers into floats, unless it reads them with "
                 "dtype_backend='pyarrow'."
             )
-        number = int(value) if limit else value  # A decimal could have a billion digits.
+        # A decimal is converted only after the check of its range: it could have a billion digits.
+        number = int(value) if limit else value
     if not -(2**63) <= number < 2**64:
         raise ValueError(
             f"{locate(position)} is {value}, which does not fit in 64 bits. Pass the whole column "
@@ -137,7 +143,7 @@ def whole_number(value: Any, demand: str, locate: Locate, position: int) -> int:
 
 
 def whole_numbers(values: HostArray, demand: str, locate: Locate) -> HostArray:
-    """`whole_number` for an array that does not hold objects."""
+    """Like `whole_number`, for each element of an array whose dtype is not object."""
     if is_integer(values.dtype):
         return values
     if not (limit := _exact_below(values.dtype.type)):
@@ -160,7 +166,7 @@ RAW_HINT = " Keys that are not rows need raw_ids, or raw=True, and then hash_ids
 
 
 def refuse(demand: str, where: str, value: object) -> NoReturn:
-    """Names an element of the wrong kind, and its likely cause."""
+    """Raises a TypeError that names an element of the wrong type, and the likely remedy."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{where} is traced, but this runs on the host. Call it outside jit.")
     if is_null(value):
@@ -175,12 +181,12 @@ def refuse(demand: str, where: str, value: object) -> NoReturn:
         hint = " If the column holds structs or maps, pass the field that is meant."
     elif is_list(value):
         hint = " For a list of ids in each bag, use pack_bags, which takes no deeper lists."
-    if isinstance(value, np.generic) and value.dtype.kind not in "mM":  # A time may give an int.
+    if isinstance(value, np.generic) and value.dtype.kind not in "mM":  # A time's item is an int.
         value = value.item()
     raise TypeError(f"{demand}, but {where} is {value!r:.200}.{hint}")
 
 
 def refuse_array(demand: str, values: HostArray, locate: Locate) -> NoReturn:
-    """For an array of the wrong type. A NaN explains why a column holds floats, so it is named."""
+    """`refuse` for a whole array. It names a NaN if there is one: that often explains floats."""
     position = int(np.argmax(values != values))
     refuse(demand, locate(position), values.flat[position])

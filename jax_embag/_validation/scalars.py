@@ -22,7 +22,7 @@ def _wrong_type(name: str, wanted: str, value: object) -> TypeError:
 
 
 def _scalar_kind(value: Any) -> str | None:
-    """NumPy's letter for the kind of a known scalar."""
+    """The `dtype.kind` of a scalar, such as "i" or "f". It is None for a tracer or an array."""
     if is_traced(value) or isinstance(value, list | tuple) or np.ndim(value) != 0:
         return None
     return np.asarray(value).dtype.kind
@@ -54,7 +54,7 @@ def positive(value: float, name: str) -> float:
 
 
 def hyperparameter(value: Number, name: str) -> Number | float:
-    """A number that is not negative, or a JAX array, as `optax.inject_hyperparams` passes."""
+    """Checks a number >= 0. JAX arrays, which `optax.inject_hyperparams` gives, go unchecked."""
     if isinstance(value, Array):
         return value
     if _scalar_kind(value) not in ("i", "u", "f"):

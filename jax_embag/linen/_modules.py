@@ -1,4 +1,4 @@
-"""The layers as Linen modules. Their parameters have the same names as the NNX ones'."""
+"""The layers as Linen modules. Their parameters have the same names as in the NNX layers."""
 
 import dataclasses
 import functools
@@ -19,6 +19,7 @@ from jax_embag._validation.scalars import as_python_scalar, float_type
 
 
 def _only_the_shape(stored: object, _: Array, shape: specs.Shape, dtype: DTypeLike) -> Array:
+    """A cheap initializer for a parameter that exists. A quantized one has its bytes' shape."""
     if isinstance(table := nn.meta.unbox(stored), QuantizedTable):
         if table.features != shape[1]:
             raise ValueError(f"The layer needs a table of shape {shape}, but got {table}.")
@@ -45,9 +46,9 @@ class _Module(definitions.Layer, nn.Module):
     def _from_tables(
         cls, arrays: Mapping[TableName, AnyArray], *sizes: object, **options: Any
     ) -> Self:
-        # This module is thrown away. It refuses bad sizes before anything is copied.
+        # Build a throwaway module first, so that bad sizes are refused before any table is copied.
         super()._from_tables(arrays, *sizes, **options | {"parent": None})
-        # `init` reads the tables later, by when the caller may have changed or donated them.
+        # Copy the tables now: the caller may change or donate them before `init` reads them.
         dtype = options.get("param_dtype")
         dtype = None if dtype is None else float_type(dtype, "param_dtype")
         copies = {

@@ -95,15 +95,19 @@ def _is_node(x: object) -> bool:
 
 
 class _Call:
-    """A call's arguments, with their NNX objects split as one graph so that sharing survives."""
+    """One call of the loss, which runs on copies of the arguments' NNX objects.
+
+    The objects of all arguments are split as one graph, so that variables that they share stay
+    shared. `filters` has a filter for the position of each argument that is differentiated.
+    """
 
     def __init__(
         self, args: Sequence[PyTree], kwargs: PyTree, filters: dict[int, nnx.filterlib.Filter]
     ) -> None:
         self._filters = filters
         self._flat = [compat.flatten(x, is_leaf=_is_node) for x in (*args, kwargs)]
-        # A variable that several arguments share is listed under the first, so the differentiated
-        # ones lead.
+        # NNX lists a shared variable under the first argument that has it, so the differentiated
+        # arguments go first. `_places` has (argument, leaf within it) for each NNX object.
         order = [*filters, *(i for i in range(len(self._flat)) if i not in filters)]
         self._places = [
             (i, j) for i in order for j, leaf in enumerate(self._flat[i][0]) if _is_node(leaf)
@@ -114,6 +118,7 @@ class _Call:
         self._graph, self._chosen, self._rest = parts
 
     def _is_chosen(self, path: PathParts, variable: object) -> bool:
+        """Whether this variable is differentiated. `path[0]` is its object's index in `_places`."""
         position = self._places[cast(int, path[0])][0]
         if position not in self._filters:
             return False
@@ -121,7 +126,7 @@ class _Call:
         return len(path) == 1 or matches(path[1:], variable)
 
     def differentiated(self, position: int) -> PyTree:
-        """The argument, with its chosen variables in place of each NNX object."""
+        """The argument, with each NNX object replaced by the state that is differentiated."""
         leaves, tree = self._flat[position]
         leaves = list(leaves)
         for number, (i, j) in enumerate(self._places):
@@ -130,8 +135,8 @@ class _Call:
         return tree.unflatten(leaves)
 
     def run(self, fun: Function, chosen: Sequence[PyTree]) -> tuple[PyTree, PyTree]:
-        """Calls `fun` on copies that hold the chosen values. Gives its result and what changed."""
-        leaves = [list(own) for own, _ in self._flat]
+        """Calls `fun` on copies with the `chosen` values. Returns its result and changed state."""
+        leaves = [list(argument_leaves) for argument_leaves, _ in self._flat]
         for position, value in zip(self._filters, chosen, strict=True):
             leaves[position] = self._flat[position][1].flatten_up_to(value)
         given = {number: leaves[i][j] for number, (i, j) in enumerate(self._places)}
@@ -155,11 +160,12 @@ class _Call:
         return result, changes
 
     def finish(self, changes: PyTree, is_bad: Array | None) -> None:
-        """Makes the caller's objects what `run` left its copies."""
+        """Applies to the caller's objects the changes that `fun` made to the copies in `run`."""
         old = dict(nnx.to_flat_state(nnx.merge_state(self._chosen, self._rest)))
         if is_bad is not None:
-            changes = nnx.map_state(lambda path, x: _unless(is_bad, x, old.get(path)), changes)
-        # A merge would write to every variable, and Flax refuses that if `jit` closes over it.
+            changes = nnx.map_state(lambda path, x: _unless_bad(is_bad, x, old.get(path)), changes)
+        # If the graph is unchanged, write only the changed variables. A merge would write to all of
+        # them, which Flax refuses for a model that `jit` closes over.
         if self._new_graph.with_no_outer_index() == self._graph:
             nnx.update(self._nodes, changes)
             return
@@ -168,8 +174,8 @@ class _Call:
             context.merge(self._new_graph, kept, changes)
 
 
-def _unless(is_bad: Array, new: PyTree, old: PyTree) -> PyTree:
-    """The new variable, with the old one's floats after a bad batch."""
+def _unless_bad(is_bad: Array, new: PyTree, old: PyTree) -> PyTree:
+    """Returns the new variable, but with the old variable's floats if the batch was bad."""
 
     def choose(new: Array, old: Array) -> Array:
         dtype = jax.typeof(new).dtype

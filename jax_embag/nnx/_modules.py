@@ -30,8 +30,9 @@ class _Module(definitions.Layer, nnx.Module):
         return table
 
     def _held_names(self) -> Iterable[str]:
-        # `nnx.update` adds an attribute for each name that it does not know. `nnx.merge` ignores
-        # names, so a stack's variable carries its own.
+        # After `nnx.update`, a checkpoint's unknown names show up as attributes. `nnx.merge`
+        # ignores names and may put another stack under this attribute, so each stack's variable
+        # also has its name in its metadata.
         for name, value in vars(self).items():
             metadata = value.get_metadata() if isinstance(value, nnx.Variable) else {}
             yield metadata.get("stack", name)
@@ -49,7 +50,7 @@ class EmbeddingBag(definitions.EmbeddingBagLayer, _Module):
     Args:
         num_embeddings: the table's rows.
         features: its width.
-        mode: "sum", "mean", "sqrtn" or "max". It and the options after it are the function's.
+        mode: "sum", "mean", "sqrtn" or "max". It and the next options are `embedding_bag`'s.
         dtype: the result's type; Flax's name for `out_dtype`. The table is never converted whole.
         param_dtype: the table's type.
         embedding_init: draws the table, by default from N(0, 1). The padding row starts as zeros.
@@ -125,7 +126,7 @@ class MultiEmbedding(definitions.MultiEmbeddingLayer, _Module):
         embedding_sizes: each table's rows.
         embedding_dims: each table's width, or one width for all.
         stacked: stores the tables of each width as one parameter, in the order of their fields, as
-            `jax_embag.TableStack(layer.tables)` does. For the rest, see `EmbeddingBag`.
+            `jax_embag.TableStack(layer.tables)` does. The other options are `EmbeddingBag`'s.
 
     Examples:
         >>> from flax import nnx
@@ -158,7 +159,7 @@ class EmbeddingBagCollection(definitions.CollectionLayer, _Module):
     Args:
         tables: `{name: TableSpec}`.
         stacked: stores the tables as `jax_embag.TableStack` does, which is faster for many tables.
-            The rest are `EmbeddingBag`'s, and hold for every table.
+            The other options are `EmbeddingBag`'s, and hold for every table.
 
     Examples:
         >>> from flax import nnx
@@ -192,4 +193,5 @@ class EmbeddingBagCollection(definitions.CollectionLayer, _Module):
 
 
 def _arguments(local_names: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, from its `locals()`. Scalar arrays become hashable scalars."""
     return {name: as_python_scalar(value) for name, value in local_names.items() if name != "self"}
