@@ -52,7 +52,7 @@ def psum(tree: PyTree, axis_name: Hashable) -> PyTree:
     def total(leaf: Array | SparseRows) -> PyTree:
         if isinstance(leaf, SparseRows):
             entries = coo.sum_over_devices(sparse_rows.coo_of(leaf), axes)
-            return sparse_rows.with_runs(leaf, entries)
+            return sparse_rows.with_gradient(leaf, entries)
         return jax.lax.psum(leaf, axes)
 
     return map(total, tree)

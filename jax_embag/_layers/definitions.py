@@ -21,15 +21,12 @@ from jax_embag._layers.specs import (
     parameter_name,
 )
 from jax_embag._layers.stack_layout import OTHER_TABLES, Stacks
-from jax_embag._layers.table_stack import TableStack
 from jax_embag._ops.embedding import embedding
 from jax_embag._ops.embedding_bag import embedding_bag
 from jax_embag._ops.embedding_dot import dot_with_every_row
-from jax_embag._ops.feature_groups import Place
-from jax_embag._ops.feature_lookup import Features, Pooled, Reader, feature_names, pool_features
-from jax_embag._ops.multi_embedding import look_up_in_stacks, multi_embedding
+from jax_embag._ops.feature_lookup import Features, Place, Pooled, look_up_features
+from jax_embag._ops.multi_embedding import look_up_fields
 from jax_embag._validation.arrays import as_tables
-from jax_embag._validation.error_context import naming_feature
 from jax_embag._validation.options import check_options
 from jax_embag._validation.scalars import flag, float_type
 
@@ -186,15 +183,25 @@ class _ManyTables(Layer):
             return None
         return Stacks({name: shape for name, (shape, _) in self._layout().items()})
 
-    def _stored(self, stacks: Stacks) -> dict[str, Array]:
+    def _stored(self) -> dict[str, Array]:
+        """The parameters, by name."""
         self._check_held()
-        return {name: self._table(name) for name in stacks.shapes}
+        stacks = self._stacks()
+        names = stacks.shapes if stacks else map(self._separate_name, self._layout())
+        return {name: self._table(name) for name in names}
+
+    def _places(self) -> tuple[dict[str, AnyArray], Mapping[TableName, Place]]:
+        """The checked parameters, and where each table lies. A separate one may have grown."""
+        if stacks := self._stacks():
+            return stacks.checked(self._stored()), stacks.places
+        params = {name: as_looked_up(table, name) for name, table in self._stored().items()}
+        places = (Place(name, 0, table.shape[0]) for name, table in params.items())
+        return params, dict(zip(self._layout(), places, strict=True))
 
     def _tables(self) -> dict[TableName, Array]:
         if stacks := self._stacks():
-            return stacks.unstack(self._stored(stacks))
-        self._check_held()
-        return {name: self._table(self._separate_name(name)) for name in self._layout()}
+            return stacks.unstack(self._stored())
+        return dict(zip(self._layout(), self._stored().values(), strict=True))
 
 
 class MultiEmbeddingLayer(_ManyTables):
@@ -204,11 +211,8 @@ class MultiEmbeddingLayer(_ManyTables):
 
     def __call__(self, indices: ArrayInput) -> Array:
         """The rows that `indices [..., F]` name, side by side: `[..., sum(embedding_dims)]`."""
-        if not (stacks := self._stacks()):
-            return multi_embedding([*self._tables().values()], indices, **self._options())
-        params, options = stacks.checked(self._stored(stacks)), check_options(0, **self._options())
-        places = [stacks.places[name] for name in self._layout()]
-        return look_up_in_stacks(params, places, indices, options)
+        (params, places), options = self._places(), check_options(0, **self._options())
+        return look_up_fields(params, [places[name] for name in self._layout()], indices, options)
 
     @property
     def tables(self) -> Mapping[str, TableSpec]:
@@ -270,20 +274,10 @@ class CollectionLayer(_ManyTables):
         It gives `{feature: [B, D]}`, or with `concatenate` one `[B, sum of the widths]` array with
         the features in sorted order.
         """
-        options = self._options()
-        if stacks := self._stacks():
-            stack = TableStack(self.tables)
-            return stack.lookup(self._stored(stacks), features, concatenate=concatenate, **options)
-        self._check_held()
-        owners, readers = specs.tables_of_features(self.tables), {}
-        params: dict[str, AnyArray] = {}
-        for feature in feature_names(features, owners):
-            name, mode = parameter_name(owners[feature]), self.tables[owners[feature]].mode
-            with naming_feature(feature):
-                height = params.setdefault(name, as_looked_up(self._table(name))).shape[0]
-                own = check_options(height, mode=mode, **options)
-            readers[feature] = Reader(Place(name, 0, height), own)
-        return pool_features(params, readers, features, concatenate=concatenate, stacked=False)
+        (params, places), owners = self._places(), specs.tables_of_features(self.tables)
+        tables = {x: (places[name], self.tables[name].mode) for x, name in owners.items()}
+        options = self._options() | {"concatenate": concatenate, "stacked": self.stacked}
+        return look_up_features(params, tables, features, **options)
 
     def to_tables(self) -> dict[str, Array]:
         """`{table name: [V, D]}`, however they are stored. Stacked tables are copied."""

@@ -13,7 +13,7 @@ from jax_embag._formats.quantized import QuantizedTable
 from jax_embag._formats.stack_names import stack_name, without_digest
 from jax_embag._formats.table_input import TableInput, as_looked_up
 from jax_embag._layers.specs import Shape
-from jax_embag._ops.feature_groups import Place
+from jax_embag._ops.feature_lookup import Place
 from jax_embag._primitives.stack_tables import stack_tables
 from jax_embag._sharding import mesh as meshes
 from jax_embag._validation.arrays import as_array, describe, is_traced

@@ -8,9 +8,7 @@ from jax_embag._formats.table_input import TableInput
 from jax_embag._layers import specs
 from jax_embag._layers.specs import TableSpec
 from jax_embag._layers.stack_layout import Stacks
-from jax_embag._ops.feature_lookup import Features, Pooled, Reader, feature_names, pool_features
-from jax_embag._validation.error_context import naming_feature
-from jax_embag._validation.options import check_options
+from jax_embag._ops.feature_lookup import Features, Pooled, look_up_features
 
 
 class TableStack:
@@ -113,14 +111,12 @@ class TableStack:
                 f"lookup has no options {unknown}, only {list(specs.LOOKUP_OPTIONS)}. A table's "
                 "mode is in its TableSpec, and weights are in the bags."
             )
-        readers = {}
-        for feature in feature_names(features, self._owners):
-            table = self._owners[feature]
-            place, mode = self._stacks.places[table], self._tables[table].mode
-            with naming_feature(feature):
-                readers[feature] = Reader(place, check_options(place.height, mode=mode, **options))
+        places = self._stacks.places
+        tables = {x: (places[name], self._tables[name].mode) for x, name in self._owners.items()}
         stacks = self._stacks.checked(params)
-        return pool_features(stacks, readers, features, concatenate=concatenate, stacked=True)
+        return look_up_features(
+            stacks, tables, features, concatenate=concatenate, stacked=True, **options
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TableStack) and self._tables == other._tables

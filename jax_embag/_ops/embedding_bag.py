@@ -100,7 +100,7 @@ def embedding_bag(
     bags, dtype = check_bags(
         table.shape[0], table.dtype, options, indices, offsets, per_sample_weights, closed
     )
-    return pool_bags(table, *bags, closed or isinstance(indices, Bags), dtype, options)
+    return _pool_bags(table, bags, dtype, options, closed or isinstance(indices, Bags))
 
 
 class BagArrays(NamedTuple):
@@ -162,17 +162,11 @@ def _refuse_twice_given(bags: Bags, offsets: object, weights: object) -> None:
         )
 
 
-@always_jit(4, 5, 6)
 def pool_bags(
-    table: Array,
-    ids: Array,
-    offsets: Array | None,
-    weights: Array | None,
-    closed: bool,
-    dtype: DType,
-    options: Options,
+    table: Array, arrays: BagArrays, dtype: DType, options: Options, closed: bool = True
 ) -> Array:
-    ids, offsets = bag_setup.as_kernels_take(ids, offsets)
+    """Pools checked bags in one table. `closed` says whether the offsets have a closing one."""
+    (ids, offsets), weights = bag_setup.as_kernels_take(arrays.ids, arrays.offsets), arrays.weights
     if offsets is not None and not closed:
         closing = jnp.full(1, 0 if offsets.size == 0 else ids.size, np.int32)
         offsets = jnp.concatenate([offsets, closing])
@@ -186,6 +180,9 @@ def pool_bags(
     return meshes.reshape_leading(
         pooled, ids.shape[:-1] if offsets is None else (bags.num_bags,), 1
     )
+
+
+_pool_bags = always_jit(2, 3, 4)(pool_bags)
 
 
 def pool_by_mode(

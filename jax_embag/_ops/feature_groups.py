@@ -1,23 +1,27 @@
-"""Pools many features with few kernels, by joining those that read one stack in the same way."""
+"""Pools features in stacks of tables. The features that one kernel call can serve form a group.
+
+A table that is stored by itself is a stack of one table.
+"""
 
 import collections
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jax_embag._base.jit import always_jit
 from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import accumulation_dtype, common_type
 from jax_embag._base.types import Array, DType, Shape
 from jax_embag._formats.bag_csr import NO_ROW, BagCSR, kernel_ids
 from jax_embag._ops.bag_setup import inverse_counts
 from jax_embag._ops.embedding_bag import BagArrays, pool_by_mode
-from jax_embag._primitives.join_columns import Blocks, join_columns
+from jax_embag._primitives.join_columns import join_columns
 from jax_embag._primitives.join_features import (
     NONE,
     Feature,
@@ -29,77 +33,90 @@ from jax_embag._sharding import mesh as meshes
 from jax_embag._validation.options import Options
 
 
-class Place(NamedTuple):
-    """Where a table's rows lie."""
+class FeatureLookup(NamedTuple):
+    """What is static in one feature's lookup: its table's rows in the stack, and how to pool."""
 
-    parameter: str
     first_row: int
     height: int
-
-
-class FeatureLookup(NamedTuple):
-    """What is static in one feature's lookup."""
-
-    place: Place
     options: Options
     dtype: DType  # of the result
 
     def as_feature(self) -> Feature:
         padding = NONE if self.options.padding is None else self.options.padding
-        return Feature(first_row=self.place.first_row, height=self.place.height, padding=padding)
+        return Feature(first_row=self.first_row, height=self.height, padding=padding)
 
 
 class Source(NamedTuple):
-    """One feature's bags: all of `arrays`, or for `KeyedBags` those from bag `first` on."""
+    """What one feature reads.
 
+    Attributes:
+        arrays: its bags, with int32 offsets. The ids may be sharded only by bags, or by parts.
+        samples: the shape of its bags.
+        first_bag: if `arrays` holds all the features of a `KeyedBags`, where this one's bags start.
+    """
+
+    stack: Array
     arrays: BagArrays
     samples: Shape
-    first: int | None = None
+    first_bag: int | None = None
 
 
-class Group(NamedTuple):
-    """The positions of features that were pooled together, and their rows as `[..., F, D]`."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """The pooled rows of some features, side by side, and the positions of those features."""
 
-    members: Sequence[int]
-    pooled: Array
+    rows: Array
+    members: tuple[int, ...] = jax.tree.static()
 
 
 def pool_groups(
-    params: Mapping[str, Array], lookups: Sequence[FeatureLookup], sources: Sequence[Source]
+    lookups: Sequence[FeatureLookup], sources: Sequence[Source], side_by_side: bool
 ) -> list[Group]:
-    """Offsets must be int32. Ids may be sharded only by bags, or by parts."""
+    """Pools each group in one call. Unless `side_by_side`, it then gives each feature apart."""
+    groups = []
+    for members in _grouped(lookups, sources):
+        pooled = _pool_group([lookups[i] for i in members], [sources[i] for i in members])
+        if side_by_side:
+            *samples, count, width = pooled.shape
+            mesh, spec = meshes.explicit_mesh([pooled]), meshes.spec_of(pooled)[:-2]
+            rows = meshes.reshard(pooled, mesh, spec).reshape(*samples, count * width)
+            groups.append(Group(rows, tuple(members)))
+        else:
+            groups += map(Group, jnp.unstack(pooled, axis=-2), [(i,) for i in members])
+    return groups
+
+
+def _grouped(lookups: Sequence[FeatureLookup], sources: Sequence[Source]) -> Iterable[list[int]]:
+    """The positions of the features that read the same stack in the same way."""
     groups: dict[Hashable, list[int]] = collections.defaultdict(list)
-    turns: dict[Hashable, tuple[int, int]] = {}  # the last group's number, and its tables' rows
-    for i, (lookup, (arrays, samples, _)) in enumerate(zip(lookups, sources, strict=True)):
-        parameter, _, height = lookup.place
+    latest: dict[Hashable, tuple[int, int]] = {}  # a kind's last group, and the rows of its tables
+    for i, (lookup, (stack, arrays, samples, _)) in enumerate(zip(lookups, sources, strict=True)):
         options = dataclasses.replace(lookup.options, padding=None)
         parts = _num_parts(arrays), meshes.spec_of(arrays.ids)[0]
         weights = None if arrays.weights is None else accumulation_dtype(arrays.weights.dtype)
-        kind = parameter, options, lookup.dtype, samples, parts, weights
-        # To count within a feature, `_pool_group` gives each its own range of ids. All must fit.
-        turn, rows = turns.get(kind, (0, 0))
-        stack = params[parameter]
-        if options.scale_grad_by_freq and rows + height > max(2**31 - 1, stack.shape[0]):
-            turn, rows = turn + 1, 0
-        turns[kind] = turn, rows + height
-        groups[kind, turn].append(i)
-    return [
-        Group(own, _pool_group(params, [lookups[i] for i in own], [sources[i] for i in own]))
-        for own in groups.values()
-    ]
+        kind = id(stack), options, lookup.dtype, samples, parts, weights
+        # To count ids within a feature, `_pool_group` gives each feature a range of ids to itself.
+        # Once those ranges no longer fit the ids' type, a new group starts.
+        number, rows = latest.get(kind, (0, 0))
+        if options.scale_grad_by_freq and rows + lookup.height > max(2**31 - 1, stack.shape[0]):
+            number, rows = number + 1, 0
+        latest[kind] = number, rows + lookup.height
+        groups[kind, number].append(i)
+    return groups.values()
 
 
-def _pool_group(
-    params: Mapping[str, Array], lookups: list[FeatureLookup], sources: list[Source]
-) -> Array:
-    place, options, dtype = lookups[0]
-    stack, samples = params[place.parameter], sources[0].samples
-    keyed = sources[0].first is not None
-    arrays = _alike([source.arrays for source in sources[: 1 if keyed else None]], stack, dtype)
+def _pool_group(lookups: list[FeatureLookup], sources: list[Source]) -> Array:
+    """The rows of F features, as `[..., F, D]`."""
+    *_, options, dtype = lookups[0]
+    stack, _, samples, first_bag = sources[0]
+    arrays = _alike(
+        [x.arrays for x in (sources if first_bag is None else sources[:1])], stack, dtype
+    )
     features = [lookup.as_feature() for lookup in lookups]
     bags, weights = _join(arrays, sources, features, options, stack.shape[0])
-    if options.scale_grad_by_freq and len({x.place for x in lookups}) < len(lookups):
-        # It counts within a feature, so count as if no two features shared a table.
+    if options.scale_grad_by_freq and len({x.first_row for x in lookups}) < len(lookups):
+        # Ids are counted within a feature, so count as if no two features shared a table.
         *starts, end = itertools.accumulate((x.height for x in features), initial=0)
         unshared = [x._replace(first_row=row) for x, row in zip(features, starts, strict=True)]
         counted, _ = _join(arrays, sources, unshared, options, end)
@@ -121,7 +138,7 @@ def _join(
     if all(x.offsets is None and x.ids.shape == arrays[0].ids.shape for x in arrays):
         joined = _join_fixed(arrays, features, options)
     else:
-        firsts, parts = [source.first for source in sources], _num_parts(arrays[0])
+        firsts, parts = [source.first_bag for source in sources], _num_parts(arrays[0])
         in_a_part = math.prod(sources[0].samples) // (parts or 1)
         join = functools.partial(_join_ragged, features, options, in_a_part, firsts)
         if parts is None:
@@ -220,34 +237,20 @@ def _laid_end_to_end(arrays: list[BagArrays], features: list[Feature]) -> list[F
     return placed
 
 
-def apart(groups: Sequence[Group]) -> list[Array]:
-    """Each feature's rows, in the order of the lookups."""
-    rows: dict[int, Array] = {}
-    for members, pooled in groups:
-        rows.update(zip(members, jnp.unstack(pooled, axis=-2), strict=True))
-    return [rows[i] for i in range(len(rows))]
-
-
-def side_by_side(groups: Sequence[Group]) -> Array:
-    """All the features' rows along the last axis, in the order of the lookups."""
-    parts: list[Array] = []
-    places: dict[int, tuple[int, int]] = {}
-    for members, pooled in groups:
-        *samples, count, width = pooled.shape
-        mesh, spec = meshes.explicit_mesh([pooled]), meshes.spec_of(pooled)[:-2]
-        places.update(dict.fromkeys(members, (len(parts), width)))
-        parts.append(meshes.reshard(pooled, mesh, spec).reshape(*samples, count * width))
+@always_jit()
+def concatenate(groups: Sequence[Group]) -> Array:
+    """All the features' rows along the last axis, in the order of the features' positions."""
+    widths = [group.rows.shape[-1] // len(group.members) for group in groups]
+    group_of = {member: i for i, group in enumerate(groups) for member in group.members}
     # Features that are neighbours in both their group and the result are one block.
-    runs = itertools.groupby((places[i] for i in sorted(places)), lambda place: place[0])
-    return concatenate(parts, tuple((part, sum(w for _, w in run)) for part, run in runs))
+    runs = itertools.groupby(group_of[member] for member in sorted(group_of))
+    blocks = tuple((i, widths[i] * len([*run])) for i, run in runs)
 
-
-def concatenate(parts: Sequence[Array], blocks: Blocks) -> Array:
-    """`join_columns`, for any leading axes and float types. The batch stays sharded if one's is."""
+    parts = [group.rows for group in groups]
     dtype, mesh = common_type({x.dtype for x in parts}), meshes.explicit_mesh(parts)
     spec, samples = max(meshes.spec_of(x)[:-1] for x in parts), parts[0].shape[:-1]
     parts = [meshes.reshard(x, mesh, spec).astype(dtype) for x in parts]
-    if mesh or len(parts) == 1 or not all(isinstance(width, int) for _, width in blocks):
+    if mesh or len(parts) == 1 or not all(isinstance(width, int) for width in widths):
         return join_columns.reference(*parts, blocks=blocks)
     rows = join_columns(*(x.reshape(math.prod(samples), x.shape[-1]) for x in parts), blocks=blocks)
     return rows.reshape(*samples, rows.shape[1])

@@ -1,9 +1,10 @@
-"""Lookups of named features: checks their bags on the host, and pools them apart or joined."""
+"""The lookup of named features in many tables: checks their bags on the host, then pools them."""
 
+import collections
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from jax_embag._base.jit import always_jit
 from jax_embag._base.promotion import canonical
@@ -13,13 +14,13 @@ from jax_embag._formats.bags import Bags
 from jax_embag._formats.keyed_bags import KeyedBags
 from jax_embag._ops import bag_setup, feature_groups
 from jax_embag._ops.embedding_bag import BagArrays, check_bags, pool_bags
-from jax_embag._ops.feature_groups import FeatureLookup, Place, Source
+from jax_embag._ops.feature_groups import FeatureLookup, Group, Source
 from jax_embag._primitives.guard import guarded
 from jax_embag._validation import known_values
 from jax_embag._validation.arrays import as_integers, describe
 from jax_embag._validation.bag_arguments import in_each_part
 from jax_embag._validation.error_context import naming_feature
-from jax_embag._validation.options import Options
+from jax_embag._validation.options import Options, check_options
 from jax_embag._validation.scalars import flag
 
 Features: TypeAlias = Mapping[str, ArrayInput | Bags] | KeyedBags
@@ -30,14 +31,46 @@ Pooled: TypeAlias = dict[str, Array] | Array
 _FEW_TABLES, _SLOW_KEYED_WORK = 8, 2**24
 
 
-class Reader(NamedTuple):
+class Place(NamedTuple):
+    """Where a table's rows lie."""
+
+    parameter: str
+    first_row: int
+    height: int
+
+
+class _Reader(NamedTuple):
     """The table that a feature is looked up in, and how."""
 
     place: Place
     options: Options
 
 
-def feature_names(features: Features, known: Mapping[str, object]) -> Sequence[str]:
+def look_up_features(
+    params: Mapping[str, AnyArray],
+    tables: Mapping[str, tuple[Place, str]],
+    features: Features,
+    *,
+    concatenate: bool,
+    stacked: bool,
+    **options: Any,
+) -> Pooled:
+    """`tables` has the place and the mode of the table that serves each known feature."""
+    concatenate, readers = flag(concatenate, "concatenate"), {}
+    for name in _feature_names(features, tables):
+        place, mode = tables[name]
+        with naming_feature(name):
+            readers[name] = _Reader(place, check_options(place.height, mode=mode, **options))
+    pool = _pool_keyed if isinstance(features, KeyedBags) else _pool_dict
+    groups = pool(params, readers, cast(Any, features), concatenate, stacked)
+    if concatenate:
+        return feature_groups.concatenate(groups)
+    by_position = {group.members[0]: group.rows for group in groups}
+    positions = {name: i for i, name in enumerate(sorted(readers))}
+    return {name: by_position[positions[name]] for name in readers}
+
+
+def _feature_names(features: Features, known: Mapping[str, object]) -> Sequence[str]:
     if not isinstance(features, Mapping | KeyedBags):
         raise TypeError(
             "features must be a dict of Bags or ids, or a KeyedBags, but got "
@@ -51,41 +84,6 @@ def feature_names(features: Features, known: Mapping[str, object]) -> Sequence[s
                 "Add it to a TableSpec's feature_names, or leave it out."
             )
     return names
-
-
-def pool_features(
-    params: Mapping[str, AnyArray],
-    readers: Mapping[str, Reader],
-    features: Features,
-    *,
-    concatenate: bool,
-    stacked: bool,
-) -> Pooled:
-    """`readers` has an entry for each of the features, in their order."""
-    concatenate, names = flag(concatenate, "concatenate"), sorted(readers)
-    lookups: dict[str, FeatureLookup] = {}
-    arrays: dict[str, BagArrays] = {}
-    if isinstance(features, KeyedBags):
-        keyed, lookups = _check_keyed(params, readers, features)
-        if not stacked:
-            _warn_if_slow(len(params), keyed.ids.size)
-        order = tuple(map({name: i for i, name in enumerate(readers)}.__getitem__, names))
-        pooled = _pool_keyed(params, keyed, tuple(lookups.values()), order, concatenate)
-    else:
-        for name, reader in readers.items():
-            with naming_feature(name):
-                bags = _as_feature(features[name])
-                arrays[name], lookups[name] = _check(params, reader, bags)
-        if concatenate:
-            _require_one_batch(arrays)
-        pool = _pool_joined if stacked else _pool_apart
-        pooled = pool(
-            params, [arrays[x] for x in names], tuple(lookups[x] for x in names), concatenate
-        )
-    if not isinstance(pooled, list):
-        return pooled
-    by_name = dict(zip(names, pooled, strict=True))
-    return {name: by_name[name] for name in readers}
 
 
 def _as_feature(value: ArrayInput | Bags) -> ArrayInput | Bags:
@@ -103,18 +101,70 @@ def _as_feature(value: ArrayInput | Bags) -> ArrayInput | Bags:
     return ids
 
 
-def _check(
-    params: Mapping[str, AnyArray], reader: Reader, bags: ArrayInput | Bags
-) -> tuple[BagArrays, FeatureLookup]:
-    place, options = reader
-    arrays, dtype = check_bags(place.height, params[place.parameter].dtype, options, bags)
-    return arrays, FeatureLookup(place, options, dtype)
+def _pool_dict(
+    params: Mapping[str, AnyArray],
+    readers: Mapping[str, _Reader],
+    features: Mapping[str, ArrayInput | Bags],
+    concatenate: bool,
+    stacked: bool,
+) -> list[Group]:
+    """Makes one call for each stack. A separate table gets one for each of its features.
+
+    Outside `jit`, a feature's new shape thus compiles only the call that it is in.
+    """
+    arrays, lookups = {}, {}
+    for name, ((parameter, first_row, height), options) in readers.items():
+        with naming_feature(name):
+            bags = _as_feature(features[name])
+            arrays[name], dtype = check_bags(height, params[parameter].dtype, options, bags)
+        lookups[name] = FeatureLookup(first_row, height, options, dtype)
+    if concatenate:
+        _require_one_batch(arrays)
+
+    names, calls, groups = sorted(readers), collections.defaultdict(list), []
+    for i, name in enumerate(names):
+        calls[readers[name].place.parameter, None if stacked else name].append(i)
+    for (parameter, _), positions in calls.items():
+        given = [arrays[names[i]] for i in positions], tuple(lookups[names[i]] for i in positions)
+        for group in _pool_in_stack(params[parameter], *given, concatenate):
+            groups.append(Group(group.rows, tuple(positions[i] for i in group.members)))
+    return groups
 
 
-def _check_keyed(
-    params: Mapping[str, AnyArray], readers: Mapping[str, Reader], keyed: KeyedBags
-) -> tuple[BagArrays, dict[str, FeatureLookup]]:
-    """Checks the batch as a whole, and then each feature's ids against its own table."""
+@always_jit(2, 3)
+def _pool_in_stack(
+    stack: Array, arrays: list[BagArrays], lookups: Sequence[FeatureLookup], concatenate: bool
+) -> list[Group]:
+    _, height, options, dtype = lookups[0]
+    if len(lookups) == 1 and height == stack.shape[0]:  # There is nothing to join or to renumber.
+        return [Group(pool_bags(stack, arrays[0], dtype, options), (0,))]
+    sources = []
+    for given, (_, height, options, _) in zip(arrays, lookups, strict=True):
+        ids, offsets = bag_setup.as_kernels_take(given.ids, given.offsets)
+        ids = bag_setup.make_bags(ids, offsets, height, options).ids
+        sources.append(Source(stack, BagArrays(ids, offsets, given.weights), given.samples))
+    return feature_groups.pool_groups(lookups, sources, concatenate)
+
+
+def _require_one_batch(arrays: Mapping[str, BagArrays]) -> None:
+    by_shape = {bags.samples: name for name, bags in arrays.items()}
+    if len(by_shape) != 1:
+        got = " and ".join(f"{name!r} has {shape}" for shape, name in by_shape.items())
+        raise ValueError(
+            "concatenate=True needs features with the same shape of bags, but "
+            f"{got or 'there are none'}."
+        )
+
+
+def _pool_keyed(
+    params: Mapping[str, AnyArray],
+    readers: Mapping[str, _Reader],
+    keyed: KeyedBags,
+    concatenate: bool,
+    stacked: bool,
+) -> list[Group]:
+    """Checks the batch as a whole, and then each feature's ids against that feature's table."""
+    params = {place.parameter: params[place.parameter] for place, _ in readers.values()}
     place, options = next(iter(readers.values()))
     unbounded = dataclasses.replace(options, mode="sum", nan_on_bad_id=False)
     # The weights' type is that of the widest table's sums, in case they are integers.
@@ -133,18 +183,41 @@ def _check_keyed(
         if options.nan_on_bad_id and ids is not None and offsets is not None:
             for i, (name, reader) in enumerate(readers.items()):
                 with naming_feature(name):
-                    own = ids[offsets[i * samples] : offsets[(i + 1) * samples]]
-                    known_values.check_in_table(own, reader.place.height)
+                    of_feature = ids[offsets[i * samples] : offsets[(i + 1) * samples]]
+                    known_values.check_in_table(of_feature, reader.place.height)
 
     in_each_part(check_features, arrays.ids, arrays.offsets)
-    lookups = {}
-    for name, (place, options) in readers.items():
-        stored = params[place.parameter].dtype
+    if not stacked:
+        _warn_if_slow(len(params), arrays.ids.size)
+    lookups = []
+    for name, ((parameter, first_row, height), options) in readers.items():
+        stored = params[parameter].dtype
         unweighted = canonical(stored) if options.out_dtype is None else options.out_dtype
-        lookups[name] = FeatureLookup(
-            place, options, unweighted if options.mode == "max" else checked[stored][1]
-        )
-    return arrays, lookups
+        dtype = unweighted if options.mode == "max" else checked[stored][1]
+        lookups.append((name, parameter, FeatureLookup(first_row, height, options, dtype)))
+    return _pool_all_stacks(params, arrays, tuple(lookups), concatenate)
+
+
+@always_jit(2, 3)
+def _pool_all_stacks(
+    params: Mapping[str, Array],
+    arrays: BagArrays,
+    features: Sequence[tuple[str, str, FeatureLookup]],
+    concatenate: bool,
+) -> list[Group]:
+    """`features` has each one's name, parameter and lookup, in the order of their bags."""
+    ids, offsets = bag_setup.as_kernels_take(arrays.ids, arrays.offsets)
+    heights = tuple(lookup.height for *_, lookup in features)
+    ids = kernel_ids(ids, max(heights))
+    ids = guarded(ids, offsets, heights if features[0][2].options.nan_on_bad_id else ())
+    samples = arrays.samples[0] // len(features)
+    in_a_part = (arrays.offsets.shape[-1] - 1) // len(features)
+    lookups, sources = [], []
+    for i, (_, parameter, lookup) in sorted(enumerate(features), key=lambda item: item[1][0]):
+        bags = BagArrays(ids, offsets, None if lookup.options.mode == "max" else arrays.weights)
+        lookups.append(lookup)
+        sources.append(Source(params[parameter], bags, (samples,), i * in_a_part))
+    return feature_groups.pool_groups(lookups, sources, concatenate)
 
 
 def _warn_if_slow(tables: int, capacity: int) -> None:
@@ -152,73 +225,5 @@ def _warn_if_slow(tables: int, capacity: int) -> None:
         warnings.warn(
             f"Each of the {tables} separate tables needs room for all {capacity} ids of the "
             "KeyedBags, which is slow. Make the layer with stacked=True, or pass a dict of Bags.",
-            stacklevel=4,
+            stacklevel=5,
         )
-
-
-def _require_one_batch(arrays: Mapping[str, BagArrays]) -> None:
-    by_shape = {own.samples: name for name, own in arrays.items()}
-    if len(by_shape) != 1:
-        got = " and ".join(f"{name!r} has {shape}" for shape, name in by_shape.items())
-        raise ValueError(
-            "concatenate=True needs features with the same shape of bags, but "
-            f"{got or 'there are none'}."
-        )
-
-
-def _pool_apart(
-    params: Mapping[str, AnyArray],
-    arrays: list[BagArrays],
-    lookups: Sequence[FeatureLookup],
-    concatenate: bool,
-) -> list[Array] | Array:
-    """Outside `jit`, each feature has its own program, so one's new shape compiles only that."""
-    rows = [
-        pool_bags(params[place.parameter], *own, True, dtype, options)
-        for own, (place, options, dtype) in zip(arrays, lookups, strict=True)
-    ]
-    return _concatenated(rows) if concatenate else rows
-
-
-@always_jit()
-def _concatenated(rows: list[Array]) -> Array:
-    return feature_groups.concatenate(rows, tuple(enumerate(x.shape[-1] for x in rows)))
-
-
-@always_jit(2, 3)
-def _pool_joined(
-    params: Mapping[str, Array],
-    arrays: list[BagArrays],
-    lookups: Sequence[FeatureLookup],
-    concatenate: bool,
-) -> list[Array] | Array:
-    sources = []
-    for own, (place, options, _) in zip(arrays, lookups, strict=True):
-        ids, offsets = bag_setup.as_kernels_take(own.ids, own.offsets)
-        bags = bag_setup.make_bags(ids, offsets, place.height, options)
-        sources.append(Source(BagArrays(bags.ids, offsets, own.weights), own.samples))
-    groups = feature_groups.pool_groups(params, lookups, sources)
-    return feature_groups.side_by_side(groups) if concatenate else feature_groups.apart(groups)
-
-
-@always_jit(2, 3, 4)
-def _pool_keyed(
-    params: Mapping[str, Array],
-    arrays: BagArrays,
-    lookups: Sequence[FeatureLookup],
-    order: Sequence[int],
-    concatenate: bool,
-) -> list[Array] | Array:
-    """`lookups` are in the order of the bags, and the results in `order`."""
-    ids, offsets = bag_setup.as_kernels_take(arrays.ids, arrays.offsets)
-    heights = tuple(lookup.place.height for lookup in lookups)
-    ids = kernel_ids(ids, max(heights))
-    ids = guarded(ids, offsets, heights if lookups[0].options.nan_on_bad_id else ())
-    samples = arrays.samples[0] // len(lookups)
-    in_a_part = (arrays.offsets.shape[-1] - 1) // len(lookups)
-    sources = []
-    for i in order:
-        weights = None if lookups[i].options.mode == "max" else arrays.weights
-        sources.append(Source(BagArrays(ids, offsets, weights), (samples,), i * in_a_part))
-    groups = feature_groups.pool_groups(params, [lookups[i] for i in order], sources)
-    return feature_groups.side_by_side(groups) if concatenate else feature_groups.apart(groups)

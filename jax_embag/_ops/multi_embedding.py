@@ -1,19 +1,20 @@
 """`multi_embedding`: one id for each of several tables."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 
 from jax_embag._base.jit import always_jit
 from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import common_type
-from jax_embag._base.types import AnyArray, Array, ArrayInput, DType, DTypeLike, Shape
+from jax_embag._base.types import AnyArray, Array, ArrayInput, DTypeLike
 from jax_embag._formats.bag_csr import kernel_ids
 from jax_embag._formats.table_input import TableInput, as_looked_up
 from jax_embag._ops import bag_setup, feature_groups
 from jax_embag._ops.embedding_bag import BagArrays
-from jax_embag._ops.feature_groups import FeatureLookup, Place, Source
+from jax_embag._ops.feature_groups import FeatureLookup, Source
+from jax_embag._ops.feature_lookup import Place
 from jax_embag._primitives.guard import guarded
 from jax_embag._primitives.multi_take import multi_take
 from jax_embag._sharding import mesh as meshes
@@ -55,17 +56,18 @@ def multi_embedding(
     options = check_options(
         0, out_of_range=out_of_range, out_dtype=out_dtype, forward_mode=forward_mode
     )
-    check_limits(width=sum(table.shape[1] for table in arrays))
-    return _look_up(arrays, _check_ids(indices, [x.shape[0] for x in arrays], options), options)
+    params = {str(field): table for field, table in enumerate(arrays)}
+    places = [Place(name, 0, table.shape[0]) for name, table in params.items()]
+    return look_up_fields(params, places, indices, options)
 
 
-def look_up_in_stacks(
+def look_up_fields(
     params: Mapping[str, AnyArray], places: Sequence[Place], indices: ArrayInput, options: Options
 ) -> Array:
-    """`multi_embedding`, for tables that lie at these places."""
+    """`multi_embedding`, for tables that lie at these places in the parameters."""
     check_limits(width=sum(params[place.parameter].shape[1] for place in places))
     ids = _check_ids(indices, [place.height for place in places], options)
-    return _look_up_in_stacks(params, ids, tuple(places), options)
+    return _look_up(params, ids, tuple(places), options)
 
 
 def _check_ids(indices: ArrayInput, heights: Sequence[int], options: Options) -> AnyArray:
@@ -83,44 +85,28 @@ def _check_ids(indices: ArrayInput, heights: Sequence[int], options: Options) ->
     return ids
 
 
-def _as_matrix(ids: Array, heights: tuple[int, ...], options: Options) -> tuple[Array, Shape]:
-    """The ids as `[B, F]`, and the shape that B stands for."""
-    one_sample = ids.ndim == 1 and len(heights) > 1
-    ids = meshes.replicate(ids) if one_sample else bag_setup.shard_by_first_axis(ids)
-    for height in heights:
-        ids = kernel_ids(ids, height)
-    if options.nan_on_bad_id:
-        ids = guarded(ids, None, heights)
-    samples = ids.shape if len(heights) == ids.ndim == 1 else ids.shape[:-1]
-    return meshes.reshape_leading(ids, (math.prod(samples), len(heights))), samples
-
-
-def _result_type(tables: Iterable[Array], options: Options) -> DType:
-    return common_type(x.dtype for x in tables) if options.out_dtype is None else options.out_dtype
-
-
-@always_jit(2)
-def _look_up(tables: list[Array], ids: Array, options: Options) -> Array:
-    ids, samples = _as_matrix(ids, tuple(table.shape[0] for table in tables), options)
-    rows = multi_take(
-        ids,
-        *tables,
-        dtype=_result_type(tables, options),
-        nan_on_bad_id=options.nan_on_bad_id,
-        forward_mode=options.forward_mode,
-    )
-    return meshes.reshape_leading(rows, samples, 1)
-
-
 @always_jit(2, 3)
-def _look_up_in_stacks(
+def _look_up(
     params: Mapping[str, Array], ids: Array, places: Sequence[Place], options: Options
 ) -> Array:
-    ids, samples = _as_matrix(ids, tuple(place.height for place in places), options)
-    lookups = [
-        FeatureLookup(place, options, _result_type(params.values(), options)) for place in places
-    ]
-    columns = jax.lax.split(ids, [1] * len(places), axis=1)
-    sources = [Source(BagArrays(column, None, None), ids.shape[:1]) for column in columns]
-    rows = feature_groups.side_by_side(feature_groups.pool_groups(params, lookups, sources))
+    stacks, heights = [params[x.parameter] for x in places], tuple(x.height for x in places)
+    is_one_sample = ids.ndim == 1 and len(places) > 1
+    ids = meshes.replicate(ids) if is_one_sample else bag_setup.shard_by_first_axis(ids)
+    for height in heights:
+        ids = kernel_ids(ids, height)
+    ids = guarded(ids, None, heights if options.nan_on_bad_id else ())
+    samples = ids.shape if len(places) == ids.ndim == 1 else ids.shape[:-1]
+    ids = meshes.reshape_leading(ids, (math.prod(samples), len(places)))
+    dtype = common_type(x.dtype for x in stacks) if options.out_dtype is None else options.out_dtype
+
+    if heights == tuple(stack.shape[0] for stack in stacks):
+        # One kernel reads all the separate tables. On two Zen 3 cores, a group for each table took
+        # 2 to 3.5 times as long.
+        flags = {"nan_on_bad_id": options.nan_on_bad_id, "forward_mode": options.forward_mode}
+        rows = multi_take(ids, *stacks, dtype=dtype, **flags)
+    else:
+        lookups = [FeatureLookup(x.first_row, x.height, options, dtype) for x in places]
+        columns = [BagArrays(x, None, None) for x in jax.lax.split(ids, [1] * len(places), axis=1)]
+        sources = [Source(*x, ids.shape[:1]) for x in zip(stacks, columns, strict=True)]
+        rows = feature_groups.concatenate(feature_groups.pool_groups(lookups, sources, True))
     return meshes.reshape_leading(rows, samples, 1)

@@ -345,7 +345,7 @@ def _summed(sparse: SparseRows) -> SparseRows:
     """
     _require_unrounded(sparse)
     runs = runs_of(sparse)
-    return as_update(with_runs(sparse, runs.with_sums(run_kernels.run_sums(runs))))
+    return as_update(with_gradient(sparse, runs.with_sums(run_kernels.run_sums(runs))))
 
 
 def _zeros_like(sparse: SparseRows) -> SparseRows:
@@ -421,7 +421,7 @@ def rows_of(sparse: SparseRows, sharding: TableSharding | None) -> tuple[Array, 
     return touched_rows.ids(runs, sparse._shape[0]), values.astype(sparse._dtype)
 
 
-def with_runs(sparse: SparseRows, runs: Gradient) -> SparseRows:
+def with_gradient(sparse: SparseRows, runs: Gradient) -> SparseRows:
     """Returns a `SparseRows` for the same table that holds other entries, sorted or not."""
     return make(runs, sparse._shape, sparse._dtype, sparse._seed)
 
@@ -453,5 +453,5 @@ def with_decay(sparse: SparseRows, table: Array, rate: Scalar) -> SparseRows:
     rate = jnp.asarray(rate, runs.values.dtype)
     sums = run_kernels.run_sums(runs) + rate * touched_rows.get(runs, table, runs.values.dtype)
     rate, sums = wait_if_used(rate, sums)
-    stored = with_runs(sparse, runs.with_sums(sums))
+    stored = with_gradient(sparse, runs.with_sums(sums))
     return _changed(stored, _fused_decay=_FusedDecay(runs, rate, table))

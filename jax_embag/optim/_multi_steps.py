@@ -154,7 +154,7 @@ def _waiting_for(barrier: Array, step: Leaf) -> Leaf:
     """Returns the same step, whose addition to a table waits for a `read_barrier`."""
     if not isinstance(step, SparseRows):
         return step
-    return sparse_rows.with_runs(step, sparse_rows.gradient_of(step).scaled(barrier))
+    return sparse_rows.with_gradient(step, sparse_rows.gradient_of(step).scaled(barrier))
 
 
 def _of_same_type(new: Array, old: Array) -> Array:

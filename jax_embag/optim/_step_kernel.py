@@ -10,7 +10,7 @@ from jax_embag._primitives import run_kernels
 from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import Examples
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sparse.sparse_rows import SparseRows, runs_for, with_runs
+from jax_embag._sparse.sparse_rows import SparseRows, runs_for, with_gradient
 from jax_embag.optim._leaves import Leaf
 
 
@@ -36,7 +36,7 @@ class StepKernel(run_kernels.RunKernel[Arrays]):
             return step, *states
         runs = runs_for(gradient, max(states, key=meshes.spec_of)).astype(constants.dtype)
         *states, steps = self(runs, states, constants, None)
-        return with_runs(gradient, runs.with_sums(steps)), *states
+        return with_gradient(gradient, runs.with_sums(steps)), *states
 
     def reference(self, runs: SortedGrad, states: Arrays, constants: Array, _: None) -> Arrays:
         old = [run_kernels.gather_rows(state, runs) for state in states]
@@ -69,7 +69,7 @@ class RowStepKernel(StepKernel):
         runs = runs_for(gradient, max(states, key=meshes.spec_of)).astype(constants.dtype)
         *states, factors = self(_norms_of(runs), states, constants, None)
         factors = factors[:, 0] if runs.run_scales is None else factors[:, 0] * runs.run_scales
-        return with_runs(gradient, runs.replace(run_scales=factors)), *states
+        return with_gradient(gradient, runs.replace(run_scales=factors)), *states
 
     def examples(self, sample: Sample) -> Examples:
         norms, state = abs(sample.floats(sample.wide, 2, sample.ROWS))

@@ -14,7 +14,7 @@ from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._formats.stack_names import table_heights
 from jax_embag._primitives.pool import pool
 from jax_embag._sharding import mesh as meshes
-from jax_embag._sparse.sparse_rows import SparseRows, runs_of, with_runs
+from jax_embag._sparse.sparse_rows import SparseRows, runs_of, with_gradient
 from jax_embag.optim import _building_blocks, _leaves, _paths
 from jax_embag.optim._leaves import Leaf, Params, Updates
 from jax_embag.optim._paths import Path
@@ -74,7 +74,7 @@ def _divided(gradient: Leaf, divisor: Array, heights: Shape | None) -> Leaf:
         return _divided_by_row(gradient, bags, divisor)
     runs = runs_of(gradient)
     scales = jnp.ones_like(runs.rows, divisor.dtype) if runs.run_scales is None else runs.run_scales
-    return with_runs(gradient, runs.replace(run_scales=_divided_by_row(scales, bags, divisor)))
+    return with_gradient(gradient, runs.replace(run_scales=_divided_by_row(scales, bags, divisor)))
 
 
 def _growth(gradient: Leaf, divisor: Array, heights: Shape | None) -> Array:

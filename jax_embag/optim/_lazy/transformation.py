@@ -16,7 +16,7 @@ from jax_embag._base.types import Array, Function, PyTree, Shape
 from jax_embag._primitives.read_barrier import read_barrier, wait_if_used
 from jax_embag._primitives.run_kernels import run_sums
 from jax_embag._sparse import touched_rows
-from jax_embag._sparse.sparse_rows import SparseRows, runs_for, runs_of, with_runs
+from jax_embag._sparse.sparse_rows import SparseRows, runs_for, runs_of, with_gradient
 from jax_embag.optim import _checks, _leaves, _paths, _rounding
 from jax_embag.optim._lazy import interpreter
 from jax_embag.optim._lazy.row_values import Axis, Mixed, MixesRows, Rows, Table, Value, Whole
@@ -180,7 +180,7 @@ def _as_update(value: Value, gradient: PyTree, axis: Axis | None, barrier: Array
         return step
     runs = axis.table.runs
     sums = axis.filled(step, 0).reshape(runs.rows.size, runs.values.shape[1])
-    return with_runs(gradient, runs.with_sums(sums).scaled(barrier))
+    return with_gradient(gradient, runs.with_sums(sums).scaled(barrier))
 
 
 def _written_back(new_rows: State, old_rows: State, state: State) -> State:
