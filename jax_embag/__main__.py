@@ -4,9 +4,9 @@ import argparse
 import sys
 
 from jax_embag._base.promotion import FLOAT_TYPES
-from jax_embag._selfcheck import main
+from jax_embag._selfcheck.compare import main
 
-_NARROWEST = 8  # The kernels' examples need a table with at least this many columns.
+_NARROWEST = 8  # The check's workload needs a table with at least this many columns.
 
 if __name__ == "__main__":
     types = {dtype.name: dtype for dtype in FLOAT_TYPES}

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from typing import Any, ClassVar, Self, cast
 
 import jax
@@ -15,9 +14,7 @@ from jax_embag._ffi.platforms import Call, Platform, Work, height_operand
 from jax_embag._formats.bag_csr import NO_ROW, BagCSR
 from jax_embag._formats.quantized import QuantizedTable
 from jax_embag._primitives.bag_batching import fold_elements, fold_parts, merge_leading
-from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.kernel import (
-    Examples,
     Kernel,
     Operands,
     Output,
@@ -166,19 +163,6 @@ class BagKernel(Kernel[Output]):
         twin = type(self)(f"{self.name}_with_vjp", self.handler)
         vars(twin)["jvp"] = jvp
         return twin
-
-    def examples(self, sample: Sample) -> Examples:
-        tables = [sample.table] * len(sample.batches)
-        quantized = sample.quantized if Role.TABLE in self.operand_roles else []
-        for bags, table in zip(itertools.cycle(sample.batches), tables + quantized):
-            arrays = {
-                Role.TABLE: table,
-                Role.PER_ID: None if bags.offsets is None else sample.weights(),
-                Role.POOLED: sample.floats(sample.dtype, bags.num_bags, sample.width),
-                Role.ARGMAX: sample.integers(4, bags.num_bags, sample.width),
-            }
-            operands = [arrays[role] for role in self.operand_roles]
-            yield (bags, *operands), {"dtype": sample.dtype} if operands else {}
 
     def _on_joined_parts(self, run: Function, bags: BagCSR, *xs: PyTree, **params: Any) -> Arrays:
         """Calls `run` on the parts that a device holds, as one batch."""

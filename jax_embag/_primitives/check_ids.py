@@ -10,9 +10,8 @@ import numpy as np
 from jax_embag._base.types import Array, Arrays, Function, PyTree
 from jax_embag._ffi.platforms import Call
 from jax_embag._formats.id_check import IdCheck
-from jax_embag._primitives.example_inputs import Sample
 from jax_embag._primitives.host_report import report_from_host
-from jax_embag._primitives.kernel import Examples, Kernel, Operand, Operands, Result, batch_to_front
+from jax_embag._primitives.kernel import Kernel, Operand, Operands, Result, batch_to_front
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.layout import Layout
 
@@ -86,15 +85,6 @@ class _CheckIds(Kernel[Array]):
                 check = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 1 - _MAX_AXES), check)
             operands += [check.ids, check.offsets, jnp.array(check.heights, check.ids.dtype)]
         return call(*operands, shards, for_gradient=for_gradient)
-
-    def examples(self, sample: Sample) -> Examples:
-        """A failing check would print, so the only bad id here lies past the closing offset."""
-        tail, heights = sample.ids.at[-1].set(-1), (sample.ROWS,) * 5
-        checks = [
-            IdCheck(tail, sample.batches[0].offsets, heights),
-            IdCheck(sample.ids.reshape(-1, 5), None, heights),
-        ]
-        yield checks, {"for_gradient": True}
 
 
 check_ids = _CheckIds("check_ids")

@@ -10,8 +10,6 @@ from jax_embag._ffi.platforms import Call
 from jax_embag._formats import segments
 from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._primitives.bag_kernel import BagKernel
-from jax_embag._primitives.example_inputs import Sample
-from jax_embag._primitives.kernel import Examples
 from jax_embag._sharding.table_sharding import Role, TableSharding
 
 
@@ -35,11 +33,6 @@ class _IdNorms(BagKernel[Array]):
         self, call: Call, bags: BagCSR, table: Array, *, p: float, factor: float, **_: DType
     ) -> Arrays:
         return self.send(call, bags, table, p=np.float64(p), factor=np.float64(factor))
-
-    def examples(self, sample: Sample) -> Examples:
-        tables = [sample.table] * 3 + sample.quantized
-        for bags, table, p in zip(sample.batches * 2, tables, (2.0, 1.0, 3.0) * 2, strict=False):
-            yield (bags, table), {"p": p, "factor": 0.25, "dtype": sample.wide}
 
 
 class _IdCounts(BagKernel[Array]):

@@ -14,8 +14,7 @@ import numpy as np
 from jax_embag._base import hashing
 from jax_embag._base.types import Array, Arrays, Function
 from jax_embag._ffi.platforms import Call
-from jax_embag._primitives.example_inputs import Sample
-from jax_embag._primitives.kernel import Examples, Kernel, Result
+from jax_embag._primitives.kernel import Kernel, Result
 from jax_embag._primitives.key_index import (
     BUCKET_SLOTS,
     Hashed,
@@ -124,15 +123,6 @@ class _InsertKeys(Kernel[Arrays]):
         attributes = {"min_count": np.uint32(params["min_count"]), "evicts": params["evicts"]}
         call = call._replace(squeezed=frozenset())  # Its handler takes no extra axis.
         return call(raw, used, *state, in_place=range(2, 2 + len(state)), **attributes)
-
-    def examples(self, sample: Sample) -> Examples:
-        """The second call fills the vocabulary, and then evicts."""
-        raw = jnp.stack([sample.ids, sample.ids % 3], -1).astype(np.uint32)
-        params: dict[str, Any] = {"min_count": 2, "evicts": True}
-        used, empty = jnp.asarray(sample.IDS // 4, np.int32), VocabularyArrays.empty(150, 2)
-        first_call = jax.jit(self.reference, static_argnames=tuple(params))
-        state = first_call(raw, used, empty, **params)[: len(empty)]
-        yield (raw[::-1], used * 2, VocabularyArrays(*state)), params
 
 
 insert_keys = _InsertKeys("insert_keys")

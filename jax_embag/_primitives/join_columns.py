@@ -12,15 +12,10 @@ from jax.interpreters import ad
 from jax_embag._base.types import Array, Arrays, PyTree
 from jax_embag._ffi.platforms import Call
 from jax_embag._primitives.bag_batching import merge_leading
-from jax_embag._primitives.example_inputs import Sample
-from jax_embag._primitives.kernel import Examples, Kernel, Operands, Output, Result, batch_to_front
+from jax_embag._primitives.kernel import Kernel, Operands, Output, Result, batch_to_front
 
 # For each block of the joined matrix: the part whose next columns it holds, and how many.
 Blocks = tuple[tuple[int, int], ...]
-
-
-def _example_blocks(sample: Sample) -> Blocks:
-    return (1, 3), (0, 8), (1, 0), (1, sample.width - 3)
 
 
 def _widths_by_part(blocks: Blocks) -> list[list[int]]:
@@ -62,9 +57,6 @@ class _JoinColumns(_Columns[Array]):
         pairs = zip(parts, split_columns(cotangent, blocks=blocks), strict=True)
         return [own for part, own in pairs if ad.is_undefined_primal(part)]
 
-    def examples(self, sample: Sample) -> Examples:
-        yield (sample.table[:, :8], sample.table), {"blocks": _example_blocks(sample)}
-
 
 class _SplitColumns(_Columns[Arrays]):
     multiple_results = True
@@ -83,12 +75,6 @@ class _SplitColumns(_Columns[Arrays]):
 
     def transpose(self, cotangents: Arrays, _: PyTree, *, blocks: Blocks) -> Arrays:
         return [join_columns(*cotangents, blocks=blocks)]
-
-    def examples(self, sample: Sample) -> Examples:
-        yield (
-            (sample.floats(sample.dtype, 50, 8 + sample.width),),
-            {"blocks": _example_blocks(sample)},
-        )
 
 
 join_columns = _JoinColumns("join_columns")

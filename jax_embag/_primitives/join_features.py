@@ -16,8 +16,7 @@ from jax_embag._base.types import Array, Arrays, PyTree
 from jax_embag._ffi.platforms import Call, Work
 from jax_embag._formats import segments
 from jax_embag._formats.bag_csr import BAD_ID, NO_ROW, BagCSR
-from jax_embag._primitives.example_inputs import Sample
-from jax_embag._primitives.kernel import Examples, Kernel, Operand, Operands, Result, batch_to_front
+from jax_embag._primitives.kernel import Kernel, Operand, Operands, Result, batch_to_front
 
 NONE = 2**32 - 1
 
@@ -140,17 +139,6 @@ class _JoinFeatures(Kernel[Arrays]):
             Work(call.results[1].shape[0] + features.shape[0]),
         )
         return call(ids, offsets, weights, features, results=results, work=work, **flags)
-
-    def examples(self, sample: Sample) -> Examples:
-        offsets = sample.batches[0].offsets
-        ragged = Feature(num_ids=sample.IDS, first_row=500, height=200, padding=7)
-        fixed = Feature(first_id=9, num_ids=15, bag_size=3, height=sample.ROWS)
-        apart = [ragged, fixed, ragged._replace(num_ids=5)]  # The last one's offsets are bad.
-        shared = [ragged._replace(first_offset=2), ragged._replace(first_row=0)]
-        for features, samples, weights in ((apart, 5, sample.weights()), (shared, 2, None)):
-            params = {"shared_offsets": features is shared, "nan_on_bad_id": features is apart}
-            operands = sample.ids, offsets, as_operand(features), weights
-            yield operands, {"samples": samples, "capacity": sample.IDS, **params}
 
 
 class _Move(Kernel[Array]):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
@@ -18,7 +18,6 @@ from jax_embag._base.jit import always_jit
 from jax_embag._base.types import Array, Arrays, ArrayType, DType, Function, PyTree, Shape, Shaped
 from jax_embag._ffi import selection
 from jax_embag._ffi.platforms import Call
-from jax_embag._primitives.example_inputs import Sample
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.layout import (
     Layout,
@@ -32,8 +31,6 @@ Output = TypeVar("Output", bound=Array | Arrays)
 Operand: TypeAlias = Array | None
 Operands: TypeAlias = Sequence[PyTree]
 Context: TypeAlias = mlir.LoweringRuleContext
-# The operands and the parameters of some calls.
-Examples: TypeAlias = Iterable[tuple[Operands, Mapping[str, object]]]
 
 KERNELS: "list[Kernel[Any]]" = []
 
@@ -142,10 +139,6 @@ class Kernel(Generic[Output]):
     def native(self, call: Call, /, *operands: Any, **params: Any) -> Arrays:
         """Calls the handler. By default it gets the operands as they are, and no attributes."""
         return call(*operands)
-
-    def examples(self, sample: Sample) -> Examples:
-        """The calls on which `python -m jax_embag` compares `native` with `reference`."""
-        raise NotImplementedError
 
     # JAX's rules, which see the operands as a flat list of arrays and the parameter `tree`.
 

@@ -15,8 +15,7 @@ import numpy as np
 from jax_embag._base import hashing
 from jax_embag._base.hashing import Words
 from jax_embag._base.types import AnyArray, Array, Function, PyTree
-from jax_embag._primitives.example_inputs import Sample
-from jax_embag._primitives.kernel import Examples, Kernel, Operands, Result
+from jax_embag._primitives.kernel import Kernel, Operands, Result
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.layout import Layout
 
@@ -86,13 +85,6 @@ class _FindKeys(Kernel[Array]):
         """Each device looks its share of the keys up in a copy of the vocabulary."""
         spec = meshes.spec_of(operands[2])[:-1]
         return meshes.map_shards(run, layout.mesh, operands, [(), (), spec], [spec])[0]
-
-    def examples(self, sample: Sample) -> Examples:
-        keys = jnp.arange(2 * sample.ROWS, dtype=np.uint32).reshape(-1, 2)
-        hashed, rows = Hashed.of(keys, sample.ROWS), jnp.arange(sample.ROWS, dtype=np.int32)
-        index = jnp.zeros((num_buckets(sample.ROWS), BUCKET_SLOTS), np.uint32)
-        places = hashed.buckets(len(index))[rows, rows % 2], rows % BUCKET_SLOTS
-        yield (keys, index.at[places].set(hashed.entries(rows)), keys[sample.ids]), {}
 
 
 find_keys = _FindKeys("find_keys")

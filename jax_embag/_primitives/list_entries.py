@@ -8,8 +8,7 @@ from jax_embag._ffi.platforms import Call, height_operand
 from jax_embag._formats import segments
 from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._primitives.bag_kernel import call_on_bags
-from jax_embag._primitives.example_inputs import Sample
-from jax_embag._primitives.kernel import Examples, Kernel, Operand, Result
+from jax_embag._primitives.kernel import Kernel, Operand, Result
 
 _INT32, _UINT32 = np.dtype(np.int32), np.dtype(np.uint32)
 
@@ -50,12 +49,6 @@ class _ListEntries(Kernel[Arrays]):
         height = height_operand(bags.num_rows)
         return call_on_bags(call, bags, weights, bags.divisors, height, results=results)
 
-    def examples(self, sample: Sample) -> Examples:
-        ragged, fixed, _ = sample.batches
-        yield (ragged.replace(scales=None), sample.weights()), {"for_max": False}
-        yield (ragged.replace(scales=None, divisors=None), None), {"for_max": True}
-        yield (fixed, None), {"for_max": False}
-
 
 def _weight_types(bags: BagCSR, weights: Operand) -> list[DType]:
     return [x.dtype for x in (weights, bags.divisors) if x is not None][:1]
@@ -69,9 +62,6 @@ class _IdBags(Kernel[Array]):
 
     def reference(self, offsets: Array, *, num_ids: int) -> Array:
         return segments.segment_ids(offsets, num_ids)
-
-    def examples(self, sample: Sample) -> Examples:
-        yield (sample.batches[0].offsets,), {"num_ids": sample.IDS}
 
 
 class _DropEntries(Kernel[Array]):
@@ -91,10 +81,6 @@ class _DropEntries(Kernel[Array]):
 
     def native(self, call: Call, keys: Array, flag: Array) -> Arrays:
         return call(keys, flag, in_place=[0])
-
-    def examples(self, sample: Sample) -> Examples:
-        for flag in 0, 2:
-            yield (sample.ids.astype(np.uint32), jnp.array(flag, np.int32)), {}
 
 
 _drop_entries = _DropEntries("drop_entries")

@@ -11,8 +11,7 @@ from jax_embag._base.types import Array, Arrays, DType, PyTree, Shape
 from jax_embag._ffi.platforms import Call, Work
 from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._primitives.bag_batching import merge_leading
-from jax_embag._primitives.example_inputs import Sample
-from jax_embag._primitives.kernel import Examples, Kernel, Operands, Result, jvp_of_nonzero
+from jax_embag._primitives.kernel import Kernel, Operands, Result, jvp_of_nonzero
 from jax_embag._primitives.pool import pool, pool_transpose, pool_with_vjp
 from jax_embag._sharding import mesh as meshes
 
@@ -64,11 +63,6 @@ class _MultiTake(Kernel[Array]):
     def native(self, call: Call, *operands: Array, nan_on_bad_id: bool, **_: object) -> Arrays:
         return call(*operands, nan_on_bad_id=nan_on_bad_id)
 
-    def examples(self, sample: Sample) -> Examples:
-        tables = [sample.floats(sample.dtype, sample.ROWS, width) for width in (5, sample.width)]
-        params = {"dtype": sample.dtype, "nan_on_bad_id": False, "forward_mode": False}
-        yield (sample.integers(sample.ROWS, 500, 2), *tables), params
-
 
 class _MultiTakeTranspose(Kernel[Arrays]):
     """The dense gradients of tables of these `shapes`, from the cotangent of their joined rows."""
@@ -86,10 +80,6 @@ class _MultiTakeTranspose(Kernel[Arrays]):
         widest = functools.reduce(jax.core.max_dim, (width for _, width in shapes))
         row_bytes = widest * accumulation_dtype(cotangent.dtype).itemsize
         return call(ids, cotangent, work=Work(len(shapes) * (ids.shape[0] + 1), row_bytes))
-
-    def examples(self, sample: Sample) -> Examples:
-        operands = sample.integers(9, 500, 2), sample.floats(sample.dtype, 500, 5 + sample.width)
-        yield operands, {"shapes": ((9, 5), (sample.ROWS, sample.width))}
 
 
 multi_take = _MultiTake("multi_take")

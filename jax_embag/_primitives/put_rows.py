@@ -5,8 +5,7 @@ import jax.numpy as jnp
 from jax_embag._base.types import Array, Arrays, Function, PyTree
 from jax_embag._ffi.platforms import Call
 from jax_embag._formats.bag_csr import BagCSR
-from jax_embag._primitives.example_inputs import Sample
-from jax_embag._primitives.kernel import Examples, Kernel, Result
+from jax_embag._primitives.kernel import Kernel, Result
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.layout import Layout
 from jax_embag._sharding.table_sharding import Role, TableSharding
@@ -42,11 +41,6 @@ class _PutRows(Kernel[Array]):
 
     def native(self, call: Call, table: Array, ids: Array, rows: Array) -> Arrays:
         return call(ids, table, rows, in_place=[1])
-
-    def examples(self, sample: Sample) -> Examples:
-        ids = jnp.array([[4], [-1], [17]], "int32")
-        for count in (3, 1):
-            yield (sample.table, ids, sample.floats(sample.dtype, count, sample.width)), {}
 
 
 _put_rows = _PutRows("put_rows")

@@ -15,8 +15,7 @@ from jax.extend.core import JaxprEqn
 from jax_embag._base import compat
 from jax_embag._base.jit import always_jit
 from jax_embag._base.types import Array, Arrays, Function, PyTree
-from jax_embag._primitives.example_inputs import Sample
-from jax_embag._primitives.kernel import Examples, Kernel, Operands, Result, batch_to_front
+from jax_embag._primitives.kernel import Kernel, Operands, Result, batch_to_front
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.layout import Layout
 
@@ -46,9 +45,6 @@ class _ReadBarrier(Kernel[Array]):
             corners = (jax.lax.slice(x, (0,) * x.ndim, (1,) * x.ndim) for x in arrays if x.size)
             arrays = tuple(corners) or arrays
         return meshes.map_shards(run, layout.mesh, arrays, [meshes.spec_of] * len(arrays), [()])[0]
-
-    def examples(self, sample: Sample) -> Examples:
-        yield (sample.table,), {}
 
 
 class _WaitIfUsed(Kernel[Arrays]):

@@ -13,8 +13,7 @@ from jax_embag._base.types import Array, Arrays, Function, PyTree
 from jax_embag._ffi.platforms import Call, Work
 from jax_embag._formats import segments
 from jax_embag._formats.gradients import SortedGrad
-from jax_embag._primitives.example_inputs import Sample
-from jax_embag._primitives.kernel import Examples, Kernel, Operand, Output, Result
+from jax_embag._primitives.kernel import Kernel, Operand, Output, Result
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.layout import Layout
 from jax_embag._sharding.table_sharding import Role, TableSharding
@@ -80,9 +79,6 @@ class RunKernel(Kernel[Output]):
         in_place = range(len(operands), len(operands) + len(tables))
         return call(*operands, *tables, work=work, in_place=in_place)
 
-    def examples(self, sample: Sample) -> Examples:
-        return (((runs, [], None, None), {}) for runs in sample.gradients)
-
 
 class _RunNorms(RunKernel[Array]):
     """The 2-norm of each run's sum, without its scales, in a column for each shard of columns."""
@@ -120,11 +116,6 @@ class _AddRuns(RunKernel[Array]):
         else:
             new = (wide + steps).astype(table.dtype)
         return scatter_rows(table, runs, new)
-
-    def examples(self, sample: Sample) -> Examples:
-        weighted, of_max = sample.gradients
-        yield (weighted, [sample.table], None, None), {}
-        yield (of_max, [sample.table], jnp.array(0.25, sample.wide), jnp.array(7, np.uint32)), {}
 
 
 _run_norms = _RunNorms("run_norms")

@@ -13,8 +13,7 @@ from jax_embag._base.types import Array, Arrays, Function
 from jax_embag._ffi.platforms import Call, Work, height_operand
 from jax_embag._formats import segments
 from jax_embag._formats.gradients import CooGrad, SortedGrad
-from jax_embag._primitives.example_inputs import Sample
-from jax_embag._primitives.kernel import Examples, Kernel, Result
+from jax_embag._primitives.kernel import Kernel, Result
 from jax_embag._primitives.run_kernels import run_sums
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.layout import Layout
@@ -92,11 +91,6 @@ class _Sort(Kernel[Arrays]):
         results = [*call.results[:3], *entries]
         return call(keys, *entries, height_operand(num_rows), work=Work(keys.size), results=results)
 
-    def examples(self, sample: Sample) -> Examples:
-        for runs in sample.gradients:
-            entries = runs.bag_ids, runs.weights, runs.position_in_bag
-            yield (sample.ids.astype(np.uint32), entries), {"num_rows": sample.ROWS}
-
 
 class _Coalesce(Kernel[Arrays]):
     """The count, rows and values of a `SortedGrad` that stores each run's sum.
@@ -118,10 +112,6 @@ class _Coalesce(Kernel[Arrays]):
     def native(self, call: Call, gradient: CooGrad, *, num_rows: int) -> Arrays:
         entries = gradient.bag_ids, gradient.weights, gradient.position_in_bag
         return call(gradient.keys, *entries, gradient.values, work=Work(gradient.keys.size))
-
-    def examples(self, sample: Sample) -> Examples:
-        runs = sample.gradients[0].replace(scale=None)
-        yield (runs.convert(CooGrad, keys=sample.ids.astype(np.uint32)),), {"num_rows": sample.ROWS}
 
 
 _sort = _Sort("sort")

@@ -3,8 +3,7 @@
 import jax.numpy as jnp
 
 from jax_embag._base.types import Array
-from jax_embag._primitives.example_inputs import Sample
-from jax_embag._primitives.kernel import Examples, Kernel, Result
+from jax_embag._primitives.kernel import Kernel, Result
 
 
 class _StackTables(Kernel[Array]):
@@ -22,9 +21,6 @@ class _StackTables(Kernel[Array]):
     def reference(self, *tables: Array, height: int) -> Array:
         rest = height - sum(table.shape[0] for table in tables)
         return jnp.pad(jnp.concatenate(tables), [(0, rest), *[(0, 0)] * (tables[0].ndim - 1)])
-
-    def examples(self, sample: Sample) -> Examples:
-        yield (sample.table[:7], sample.table), {"height": 2 * sample.ROWS}
 
 
 stack_tables = _StackTables("stack_tables")

@@ -7,8 +7,6 @@ import jax.numpy as jnp
 from jax_embag._base.types import Array, Arrays
 from jax_embag._formats.gradients import SortedGrad
 from jax_embag._primitives import run_kernels
-from jax_embag._primitives.example_inputs import Sample
-from jax_embag._primitives.kernel import Examples
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse.sparse_rows import SparseRows, runs_for, with_gradient
 from jax_embag.optim._leaves import Leaf
@@ -45,11 +43,6 @@ class StepKernel(run_kernels.RunKernel[Arrays]):
         stored = [run_kernels.scatter_rows(state, runs, rows) for state, rows in pairs]
         return [*stored, jnp.where(runs.in_use()[:, None], steps, 0)]
 
-    def examples(self, sample: Sample) -> Examples:
-        states = [abs(sample.table.astype(sample.wide))] * self.num_states
-        constants = jnp.linspace(0.5, 1, self.num_constants, dtype=sample.wide)
-        return (((runs, states, constants, None), {}) for runs in sample.gradients)
-
     def _input_of_rule(self, runs: SortedGrad) -> Array:
         return run_kernels.scaled_sums(runs)
 
@@ -70,13 +63,6 @@ class RowStepKernel(StepKernel):
         *states, factors = self(_norms_of(runs), states, constants, None)
         factors = factors[:, 0] if runs.run_scales is None else factors[:, 0] * runs.run_scales
         return with_gradient(gradient, runs.replace(run_scales=factors)), *states
-
-    def examples(self, sample: Sample) -> Examples:
-        norms, state = abs(sample.floats(sample.wide, 2, sample.ROWS))
-        runs = sample.gradients[0]
-        runs = runs.with_row_values(norms[:, None]).replace(scale=runs.scale)
-        constants = jnp.linspace(0.5, 1, self.num_constants, dtype=sample.wide)
-        yield (runs, [state] * self.num_states, constants, None), {}
 
     def _input_of_rule(self, runs: SortedGrad) -> Array:
         return run_kernels.scaled_sums(runs) ** 2

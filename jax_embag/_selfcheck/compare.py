@@ -1,4 +1,4 @@
-"""Compares every kernel with its pure-JAX reference, on the inputs from its `examples`.
+"""Compares every kernel with its pure-JAX reference, on the operands of `workload.py`'s calls.
 
 The references run on the CPU, so that a fault in the tested device's compiler cannot affect them.
 """
@@ -9,13 +9,20 @@ from collections.abc import Iterator, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
+from jax_embag._base import jaxprs, traversal
 from jax_embag._base.promotion import accumulation_dtype, is_float
 from jax_embag._base.types import Array, Arrays, DType, PyTree
 from jax_embag._ffi import selection
-from jax_embag._primitives.example_inputs import Sample
-from jax_embag._primitives.kernel import KERNELS, Kernel
+from jax_embag._primitives.kernel import KERNELS
+from jax_embag._selfcheck import workload
 from jax_embag._validation.arrays import describe
+
+# Optimizing the references would take most of the check's time. With excess precision, a reference
+# could see a 16-bit operand before it is rounded, which the kernel never does.
+_OPTIONS = {"xla_backend_optimization_level": 0, "xla_allow_excess_precision": False}
+_quick_jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
 
 _ELEMENTS_SHOWN = 3
 # A width of 83 ends in a partial vector on every instruction set. A GPU has separate kernels for
@@ -46,35 +53,58 @@ def _difference(got: Array, want: Array) -> str:
     return f"{wrong.sum()} elements of {got_type} differ: {', '.join(shown)}" if shown else ""
 
 
-def _faults(kernel: Kernel[PyTree], sample: Sample, device: jax.Device) -> Iterator[str]:
-    examples, params = zip(*kernel.examples(sample), strict=True)
+def _handlers() -> list[str]:
+    return sorted({kernel.handler for kernel in KERNELS if kernel.has_native})
 
-    # Without this option, compiling the references would take most of the check's time.
-    @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-    def run(examples: PyTree) -> list[Arrays]:
-        return [jax.tree.leaves(kernel(*x, **p)) for x, p in zip(examples, params, strict=True)]
 
+def _calls(dtype: DType, width: int) -> list[tuple[JaxprEqn, tuple[Arrays, Arrays]]]:
+    """Each distinct call of a kernel in the workload, with its operands and the right results."""
+    native = {kernel.primitive for kernel in KERNELS if kernel.has_native}
+    equations, arrays = {}, {}
+
+    def step(eqn: JaxprEqn, operands: Arrays) -> Arrays:
+        if isinstance(call := traversal.nested(eqn), traversal.Call):
+            return traversal.interpret(call.bodies[0], operands, step)
+        results = jaxprs.rebind(eqn, operands)
+        key = eqn.primitive, *eqn.params.items(), *(x.aval for x in eqn.invars)
+        if eqn.primitive in native and key not in equations:
+            equations[key], arrays[key] = eqn, (operands, results)
+        return results
+
+    @_quick_jit
+    def record() -> list[tuple[Arrays, Arrays]]:
+        traversal.interpret(jax.make_jaxpr(lambda: workload.run(dtype, width))(), [], step)
+        return list(arrays.values())
+
+    with selection.pure_jax(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        recorded = record()
+    return list(zip(equations.values(), recorded, strict=True))
+
+
+def _faults(handler: str, calls: PyTree, device: jax.Device) -> Iterator[str]:
+    primitives = [kernel.primitive for kernel in KERNELS if kernel.handler == handler]
+    calls = [(eqn, *arrays) for eqn, arrays in calls if eqn.primitive in primitives]
+    equations, operands, want = zip(*calls, strict=True)
+    run = _quick_jit(lambda operands: [*map(jaxprs.rebind, equations, operands)])
     try:
-        got = jax.block_until_ready(run(jax.device_put(examples, device)))
+        got = jax.block_until_ready(run(jax.device_put(operands, device)))
     except jax.errors.JaxRuntimeError as error:
-        yield f"ERROR in {kernel.name} ({error})"
+        yield f"ERROR in {handler} ({error})"
         return
-    with selection.pure_jax():
-        want = run(jax.device_put(examples, jax.local_devices(backend="cpu")[0]))
     for example, both in enumerate(zip(got, want, strict=True)):
         for result, difference in enumerate(map(_difference, *both)):
             if difference:
-                yield f"MISMATCH in {kernel.name}, example {example}, result {result}: {difference}"
+                yield f"MISMATCH in {handler}, example {example}, result {result}: {difference}"
 
 
-def _check(dtype: DType, widths: Sequence[int], device: jax.Device) -> bool:
+def _check(dtype: DType, width: int, device: jax.Device) -> bool:
     """Returns whether all kernels pass. It prints faults as it goes, in case a GPU then crashes."""
     passed = True
     with jax.enable_x64(dtype == np.float64):
-        for sample in (Sample(dtype, width) for width in widths):
-            for fault in (x for k in KERNELS if k.has_native for x in _faults(k, sample, device)):
-                print(f"{device} {dtype}, width {sample.width}: {fault}", flush=True)
-                passed = False
+        calls = _calls(dtype, width)
+        for fault in (x for handler in _handlers() for x in _faults(handler, calls, device)):
+            print(f"{device} {dtype}, width {width}: {fault}", flush=True)
+            passed = False
     return passed
 
 
@@ -85,7 +115,7 @@ def main(dtypes: Sequence[DType], widths: Sequence[int] = ()) -> int:
     print(info, flush=True)
     status = 0
     for device in devices:
-        passed = f"{sum(kernel.has_native for kernel in KERNELS)} checks ok"
+        passed = f"{len(_handlers())} checks ok"
         if info.platforms.get(platform := _platform_of(device)) != "native":
             reason = selection.why_pure(platform)
             print(f"{device}: pure JAX, so there are no kernels to check. {reason}".rstrip())
@@ -93,7 +123,8 @@ def main(dtypes: Sequence[DType], widths: Sequence[int] = ()) -> int:
                 continue
             passed = "the pure-JAX path agrees with the CPU's"
         for dtype in dtypes:
-            if _check(dtype, widths or _WIDTHS[: 2 if device.platform == "gpu" else 1], device):
+            chosen = widths or _WIDTHS[: 2 if device.platform == "gpu" else 1]
+            if all([_check(dtype, width, device) for width in chosen]):  # noqa: C419
                 print(f"{device} {dtype}: {passed}", flush=True)
             else:
                 status = 1

@@ -1,0 +1,1 @@
+"""The check that `python -m jax_embag` runs."""
