@@ -13,7 +13,7 @@ from jax_embag._base.types import Array, Arrays, DType, PyTree
 from jax_embag._formats.bag_csr import BAD_ID, NO_ROW, BagCSR
 from jax_embag._primitives.bag_kernel import BagKernel
 from jax_embag._primitives.kernel import KERNELS
-from jax_embag._primitives.multi_take import multi_take
+from jax_embag._primitives.multi_take import multi_take, multi_take_with_vjp
 from jax_embag._primitives.pool import pool
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.table_sharding import Role
@@ -32,7 +32,7 @@ def table_positions(eqn: JaxprEqn) -> Sequence[int]:
     positions = range(len(eqn.invars))
     if _bag_kernel(eqn):
         return jax.tree.leaves(eqn.params["tree"].unflatten(positions)[1])
-    if eqn.primitive is multi_take.primitive:
+    if eqn.primitive in (multi_take.primitive, multi_take_with_vjp.primitive):
         return positions[1:]
     return positions[:1] if eqn.primitive.name in _GATHERS else ()
 

@@ -19,8 +19,6 @@ from jax_embag._sharding.table_sharding import TableSharding
 # id outside its table becomes BAD_ID.
 NO_ROW, BAD_ID = -1, -2
 
-STATIC = {"static": True}
-
 
 def kernel_ids(ids: Array, num_rows: int) -> Array:
     """The ids as int32 or int64. An id that wraps turns negative, and so stays out of range."""
@@ -59,11 +57,11 @@ class BagCSR:
     divisors: Array | None = None
     scales: Array | None = None
     gradient_scales: Array | None = None
-    num_rows: int = dataclasses.field(metadata=STATIC)
-    padding: int | None = dataclasses.field(default=None, metadata=STATIC)
-    nan_on_bad_id: bool = dataclasses.field(default=False, metadata=STATIC)
-    offsets_checked: bool = dataclasses.field(default=False, metadata=STATIC)
-    table_sharding: TableSharding | None = dataclasses.field(default=None, metadata=STATIC)
+    num_rows: int = jax.tree.static()
+    padding: int | None = jax.tree.static(default=None)
+    nan_on_bad_id: bool = jax.tree.static(default=False)
+    offsets_checked: bool = jax.tree.static(default=False)
+    table_sharding: TableSharding | None = jax.tree.static(default=None)
 
     @property
     def num_bags(self) -> int:

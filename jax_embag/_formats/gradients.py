@@ -13,7 +13,6 @@ import numpy as np
 
 from jax_embag._base.jit import always_jit
 from jax_embag._base.types import Array, Arrays, DType, Function, PyTree, Scalar
-from jax_embag._formats.bag_csr import STATIC
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.table_sharding import Role, TableSharding
 
@@ -43,7 +42,7 @@ class FactoredGrad:
     argmax: Array | None = None
     position_in_bag: Array | None = None
     scale: Array | None = None
-    sharding: TableSharding | None = dataclasses.field(default=None, metadata=STATIC)
+    sharding: TableSharding | None = jax.tree.static(default=None)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

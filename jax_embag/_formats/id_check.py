@@ -10,7 +10,6 @@ import numpy as np
 
 from jax_embag._base.types import Array, ArrayLike
 from jax_embag._formats import segments
-from jax_embag._formats.bag_csr import STATIC
 
 
 class Fault(NamedTuple):
@@ -38,7 +37,7 @@ class IdCheck:
 
     ids: Array
     offsets: Array | None
-    heights: tuple[int, ...] = dataclasses.field(metadata=STATIC)
+    heights: tuple[int, ...] = jax.tree.static()
 
     def faults(self) -> dict[str, Fault]:
         """`{"offsets": Fault, "indices": Fault}`, without arrays that are empty or unchecked."""

@@ -80,8 +80,8 @@ class QuantizedTable:
     """
 
     packed: Any
-    bits: int = dataclasses.field(metadata={"static": True})
-    features: int = dataclasses.field(metadata={"static": True})
+    bits: int = jax.tree.static()
+    features: int = jax.tree.static()
 
     @classmethod
     def from_packed(

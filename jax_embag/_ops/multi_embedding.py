@@ -16,7 +16,7 @@ from jax_embag._ops.embedding_bag import BagArrays
 from jax_embag._ops.feature_groups import FeatureLookup, Source
 from jax_embag._ops.feature_lookup import Place
 from jax_embag._primitives.guard import guarded
-from jax_embag._primitives.multi_take import multi_take
+from jax_embag._primitives.multi_take import multi_take, multi_take_with_vjp
 from jax_embag._sharding import mesh as meshes
 from jax_embag._validation import known_values
 from jax_embag._validation.arrays import as_integers, as_tables, describe
@@ -102,8 +102,8 @@ def _look_up(
     if heights == tuple(stack.shape[0] for stack in stacks):
         # One kernel reads all the separate tables. On two Zen 3 cores, a group for each table took
         # 2 to 3.5 times as long.
-        flags = {"nan_on_bad_id": options.nan_on_bad_id, "forward_mode": options.forward_mode}
-        rows = multi_take(ids, *stacks, dtype=dtype, **flags)
+        take = multi_take if options.forward_mode else multi_take_with_vjp
+        rows = take(ids, *stacks, dtype=dtype, nan_on_bad_id=options.nan_on_bad_id)
     else:
         lookups = [FeatureLookup(x.first_row, x.height, options, dtype) for x in places]
         columns = [BagArrays(x, None, None) for x in jax.lax.split(ids, [1] * len(places), axis=1)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from jax_embag._primitives.kernel import (
     Output,
     Result,
     batch_to_front,
-    jvp_of_nonzero,
 )
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.layout import Layout
@@ -146,23 +145,6 @@ class BagKernel(Kernel[Output]):
             attributes |= {"bits": np.int64(table.bits), "width": np.int64(table.features)}
             operands = table.packed, *operands[1:]
         return call_on_bags(call, bags, *operands, work=work, **attributes)
-
-    def with_custom_vjp(self, forward: Function, backward: Function) -> Self:
-        """A twin that turns into a `jax.custom_vjp` function when it is differentiated.
-
-        `vmap` over that function itself would batch its backward pass, so `grad(vmap(f))` would
-        build a gradient of a shared table for each element. The twin folds the batch away first.
-        """
-        function = jax.custom_vjp(lambda dtype, *xs: self(*xs, dtype=dtype), nondiff_argnums=(0,))
-        function.defvjp(forward, backward)
-
-        def jvp(primals: Operands, tangents: Operands, *, dtype: DType) -> PyTree:
-            of_arrays = functools.partial(function, dtype, primals[0])
-            return jvp_of_nonzero(of_arrays, primals[1:], tangents[1:])
-
-        twin = type(self)(f"{self.name}_with_vjp", self.handler)
-        vars(twin)["jvp"] = jvp
-        return twin
 
     def _on_joined_parts(self, run: Function, bags: BagCSR, *xs: PyTree, **params: Any) -> Arrays:
         """Calls `run` on the parts that a device holds, as one batch."""

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -94,6 +94,32 @@ class Kernel(Generic[Output]):
     def as_output(self, arrays: Arrays) -> Output:
         return cast(Output, list(arrays) if self.multiple_results else arrays[0])
 
+    def with_custom_vjp(self, backward: Function, forward: Function | None = None) -> Self:
+        """A twin of the kernel that becomes a `jax.custom_vjp` function when it is differentiated.
+
+        `backward(saved, cotangent)` gives the cotangents of all the operands but the first.
+        `forward(*operands, **params)` gives the result and what is saved: by default the operands.
+
+        `vmap` over that function itself would batch its backward pass, so `grad(vmap(f))` would
+        build a gradient of a shared table for each element. The twin folds the batch away first.
+        """
+        saving = forward or (lambda *operands, **params: (self(*operands, **params), operands))
+
+        def jvp(primals: Operands, tangents: Operands, **params: object) -> PyTree:
+            if not twin.uses_custom_vjp(tangents):
+                return Kernel.jvp(twin, primals, tangents, **params)
+            function = jax.custom_vjp(lambda *operands: self(*operands, **params))
+            function.defvjp(
+                functools.partial(saving, **params), lambda *args: (None, *backward(*args))
+            )
+            return _jvp_of_nonzero(
+                functools.partial(function, primals[0]), primals[1:], tangents[1:]
+            )
+
+        twin = type(self)(f"{self.name}_with_vjp", self.handler)
+        vars(twin)["jvp"] = jvp
+        return twin
+
     # What a subclass defines, in the order in which JAX uses it.
 
     def prepare(self, operands: Operands) -> Operands:
@@ -111,7 +137,11 @@ class Kernel(Generic[Output]):
 
     def jvp(self, primals: Operands, tangents: Operands, /, *_: Any, **params: Any) -> PyTree:
         """Gives the results and their tangents. None, or a missing tangent, stands for zeros."""
-        return jvp_of_nonzero(functools.partial(self._in_pure_jax, **params), primals, tangents)
+        return _jvp_of_nonzero(functools.partial(self._in_pure_jax, **params), primals, tangents)
+
+    def uses_custom_vjp(self, tangents: Operands) -> bool:
+        """Whether the twin from `with_custom_vjp` does so for these tangents."""
+        return True
 
     def transpose(self, cotangent: Output, /, *operands: Any, **params: Any) -> Arrays:
         """Gives the cotangents of the operands that are `ad.UndefinedPrimal`, in their order."""
@@ -233,7 +263,7 @@ def _on_leaves(function: Function, leaves: Arrays, tree: TreeDef) -> Function:
     return call
 
 
-def jvp_of_nonzero(function: Function, primals: Operands, tangents: Operands) -> PyTree:
+def _jvp_of_nonzero(function: Function, primals: Operands, tangents: Operands) -> PyTree:
     """`jax.jvp`, with None for a tangent of zeros, so that no table of zeros is ever built."""
     leaves, tree = compat.flatten(tuple(primals))
     dots = tree.flatten_up_to(tuple(tangents))

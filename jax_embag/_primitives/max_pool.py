@@ -127,21 +127,21 @@ class _ScatterArgmax(_AtArgmax):
         return segments.sum_by_row(bags, jnp.where(won, rows, 0), bags.valid_mask()).astype(dtype)
 
 
-def _forward(dtype: DType, bags: BagCSR, table: Array) -> tuple[Array, Operands]:
+def _forward(bags: BagCSR, table: Array, *, dtype: DType) -> tuple[Array, Operands]:
     maxima, argmax = argmax_pool(bags, table, dtype=dtype)
     return maxima, (bags, table, argmax)
 
 
-def _backward(_: DType, saved: Operands, cotangent: Array) -> tuple[None, Array]:
+def _backward(saved: Operands, cotangent: Array) -> Arrays:
     bags, table, argmax = saved
-    return None, scatter_argmax(bags.with_sharding_of(table), cotangent, argmax, dtype=table.dtype)
+    return [scatter_argmax(bags.with_sharding_of(table), cotangent, argmax, dtype=table.dtype)]
 
 
 argmax_pool = _ArgmaxPool("argmax_pool", handler="max_pool")
 max_pool = _MaxPool("max_pool")
 gather_argmax = _GatherArgmax("gather_argmax")
 scatter_argmax = _ScatterArgmax("scatter_argmax")
-max_pool_with_vjp = max_pool.with_custom_vjp(_forward, _backward)
+max_pool_with_vjp = max_pool.with_custom_vjp(_backward, _forward)
 
 
 def _finish(bags: BagCSR, maxima: Array, argmax: Array, dtype: DType) -> Arrays:

@@ -11,7 +11,7 @@ from jax_embag._base.types import Array, Arrays, DType, PyTree, Shape
 from jax_embag._ffi.platforms import Call, Work
 from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._primitives.bag_batching import merge_leading
-from jax_embag._primitives.kernel import Kernel, Operands, Result, jvp_of_nonzero
+from jax_embag._primitives.kernel import Kernel, Operands, Result
 from jax_embag._primitives.pool import pool, pool_transpose, pool_with_vjp
 from jax_embag._sharding import mesh as meshes
 
@@ -23,34 +23,27 @@ class _MultiTake(Kernel[Array]):
 
     native_on_automatic_mesh = False
 
-    def __call__(self, ids: Array, *tables: Array, dtype: DType, **options: bool) -> Array:
+    def __call__(self, ids: Array, *tables: Array, dtype: DType, nan_on_bad_id: bool) -> Array:
         """The kernel needs unsharded arrays of the result's type. Others get a `pool` each."""
         arrays = jax.tree.leaves(tables)
-        if all(x.dtype == dtype for x in arrays) and not meshes.explicit_mesh([ids, *arrays]):
-            return super().__call__(ids, *tables, dtype=dtype, **options)
-        return self.reference(ids, *tables, dtype=dtype, **options)
+        fits = all(x.dtype == dtype for x in arrays) and not meshes.explicit_mesh([ids, *arrays])
+        call = super().__call__ if fits else self.reference
+        return call(ids, *tables, dtype=dtype, nan_on_bad_id=nan_on_bad_id)
 
     def result_types(self, ids: Array, *tables: Array, dtype: DType, **_: bool) -> list[Result]:
         return [Result((ids.shape[0], sum(table.shape[1] for table in tables)), dtype)]
 
-    def reference(
-        self, ids: Array, *tables: Array, dtype: DType, nan_on_bad_id: bool, forward_mode: bool
-    ) -> Array:
-        kernel, rows = pool if forward_mode else pool_with_vjp, []
+    def reference(self, ids: Array, *tables: Array, dtype: DType, nan_on_bad_id: bool) -> Array:
+        kernel, rows = pool if self is multi_take else pool_with_vjp, []
         for field, table in enumerate(tables):
             bags = _field_bags(ids, field, table.shape[0]).replace(nan_on_bad_id=nan_on_bad_id)
             rows.append(kernel(bags, table, None, dtype=dtype))
         mesh, spec = meshes.explicit_mesh(rows), meshes.spec_of(ids)[:1]
         return jnp.concatenate([meshes.reshard(x, mesh, spec) for x in rows], axis=1)
 
-    def jvp(self, operands: Operands, tangents: Operands, **params: object) -> PyTree:
-        """The gradient stays a single call only if every table is differentiated."""
-        if params["forward_mode"] or any(tangent is None for tangent in tangents[1:]):
-            return super().jvp(operands, tangents, **params)
-        ids, *tables = operands
-        shapes = tuple(table.shape for table in tables)
-        take = functools.partial(_take_vjp, tuple(params.items()), shapes, ids)
-        return jvp_of_nonzero(take, tables, tangents[1:])
+    def uses_custom_vjp(self, tangents: Operands) -> bool:
+        """The one call of the transpose would also compute the gradients of frozen tables."""
+        return all(tangent is not None for tangent in tangents[1:])
 
     def batch(self, operands: Operands, axes: Operands, **params: PyTree) -> PyTree:
         """The lookup stays a single call only if no table is batched."""
@@ -60,7 +53,7 @@ class _MultiTake(Kernel[Array]):
         joined = self(merge_leading(ids), *operands[1:], **params)
         return joined.reshape(*ids.shape[:2], joined.shape[1]), 0
 
-    def native(self, call: Call, *operands: Array, nan_on_bad_id: bool, **_: object) -> Arrays:
+    def native(self, call: Call, *operands: Array, nan_on_bad_id: bool, **_: DType) -> Arrays:
         return call(*operands, nan_on_bad_id=nan_on_bad_id)
 
 
@@ -82,26 +75,14 @@ class _MultiTakeTranspose(Kernel[Arrays]):
         return call(ids, cotangent, work=Work(len(shapes) * (ids.shape[0] + 1), row_bytes))
 
 
+def _backward(saved: Operands, cotangent: Array) -> Arrays:
+    ids, *tables = saved
+    return multi_take_transpose(ids, cotangent, shapes=tuple(table.shape for table in tables))
+
+
 multi_take = _MultiTake("multi_take")
 multi_take_transpose = _MultiTakeTranspose("multi_take_transpose")
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _take_vjp(params: PyTree, shapes: Shapes, ids: Array, *tables: Array) -> Array:
-    return multi_take(ids, *tables, **dict(params))
-
-
-def _forward(params: PyTree, _: Shapes, ids: Array, *tables: Array) -> tuple[Array, Array]:
-    # forward_mode lets jax.hessian differentiate this pass.
-    params = dict(params, forward_mode=True)
-    return multi_take(ids, *tables, **params), ids
-
-
-def _backward(_: PyTree, shapes: Shapes, ids: Array, cotangent: Array) -> tuple[Array | None, ...]:
-    return None, *multi_take_transpose(ids, cotangent, shapes=shapes)
-
-
-_take_vjp.defvjp(_forward, _backward)
+multi_take_with_vjp = multi_take.with_custom_vjp(_backward)
 
 
 def split_fields(ids: Array, cotangent: Array, shapes: Shapes) -> list[tuple[BagCSR, Array]]:

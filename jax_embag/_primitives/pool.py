@@ -40,10 +40,6 @@ class _Bilinear(BagKernel[Array]):
         bags = bags.with_sharding_of(unknown) if role is Role.TABLE else bags
         return [kernel(bags, *(known[role] for role in kernel.operand_roles), dtype=unknown.dtype)]
 
-    def saving_operands(self, dtype: DType, *operands: PyTree) -> tuple[Array, Operands]:
-        """The forward pass of a `custom_vjp`."""
-        return self(*operands, dtype=dtype), operands
-
     def native(self, call: Call, bags: BagCSR, *operands: Operand, dtype: DType) -> Arrays:
         rows, weights = operands
         wide = bags.accumulation_dtype(dtype, rows, weights)
@@ -105,25 +101,25 @@ def _table_gradient(bags: BagCSR, table: Array, per_bag: Array, per_id: Operand)
     return pool_transpose(transposed, per_bag, per_id, dtype=table.dtype)
 
 
-def _pool_backward(_: DType, saved: Operands, cotangent: Array) -> tuple[None, Operand, Operand]:
+def _pool_backward(saved: Operands, cotangent: Array) -> tuple[Operand, Operand]:
     bags, table, weights = saved
     table_gradient = _table_gradient(bags, table, cotangent, weights)
     if weights is None:
-        return None, table_gradient, None
-    return None, table_gradient, row_dot(bags, table, cotangent, dtype=weights.dtype)
+        return table_gradient, None
+    return table_gradient, row_dot(bags, table, cotangent, dtype=weights.dtype)
 
 
-def _row_dot_backward(_: DType, saved: Operands, cotangent: Array) -> tuple[None, Operand, Array]:
+def _row_dot_backward(saved: Operands, cotangent: Array) -> tuple[Operand, Array]:
     bags, table, vectors = saved
     table_gradient = _table_gradient(bags, table, vectors, cotangent)
-    return None, table_gradient, pool(bags, table, cotangent, dtype=vectors.dtype)
+    return table_gradient, pool(bags, table, cotangent, dtype=vectors.dtype)
 
 
 pool = _Pool("pool")
 pool_transpose = _PoolTranspose("pool_transpose")
 row_dot = _RowDot("row_dot")
-pool_with_vjp = pool.with_custom_vjp(pool.saving_operands, _pool_backward)
-row_dot_with_vjp = row_dot.with_custom_vjp(row_dot.saving_operands, _row_dot_backward)
+pool_with_vjp = pool.with_custom_vjp(_pool_backward)
+row_dot_with_vjp = row_dot.with_custom_vjp(_row_dot_backward)
 
 
 def _has_entry(bags: BagCSR) -> Array:

@@ -11,7 +11,6 @@ import numpy as np
 from jax_embag._base.jit import always_jit
 from jax_embag._base.types import Array, ArrayInput, HostArray
 from jax_embag._formats import segments
-from jax_embag._formats.bag_csr import STATIC
 from jax_embag._formats.export_registry import exportable
 from jax_embag._formats.raw_ids import raw_ids, to_keys
 from jax_embag._primitives.insert_keys import MAX_COUNT, VocabularyArrays, insert_keys
@@ -44,8 +43,8 @@ class Vocabulary:
     """
 
     state: VocabularyArrays
-    min_count: int = dataclasses.field(metadata=STATIC)
-    evict: str | None = dataclasses.field(metadata=STATIC)
+    min_count: int = jax.tree.static()
+    evict: str | None = jax.tree.static()
 
     @classmethod
     def empty(cls, num_rows: int, *, min_count: int = 1, evict: str | None = "lru") -> Self:

@@ -47,9 +47,7 @@ def run(dtype: DType, width: int) -> None:
         ]
 
     for lookups in in_one_table, in_many_tables:
-        results, pull_back = jax.vjp(lookups, table)
-        pull_back(results)
-    je.embedding_bag(table, fixed, mode="max")
+        jax.vjp(lookups, table)[1](lookups(table))
     je.renorm_rows(table, ids[:9], 8.0)
     for mode, bags in ("sum", ragged), ("max", fixed), ("sum", np.tile(fixed, 11)):
         _train(table, functools.partial(je.embedding_bag, indices=bags, mode=mode))

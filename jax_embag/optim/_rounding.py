@@ -36,7 +36,7 @@ class _StepAndTypes:
     """
 
     step: Array
-    types: tuple[tuple[Path, DType], ...] = dataclasses.field(metadata={"static": True})
+    types: tuple[tuple[Path, DType], ...] = jax.tree.static()
 
     def as_stored(self, params: Params) -> Params:
         """Converts the widened parameters back to their true types."""

@@ -144,7 +144,7 @@ class _Kind(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Packed:
     array: Array
-    kind: _Kind = dataclasses.field(metadata={"static": True})
+    kind: _Kind = jax.tree.static()
 
 
 def _unpack(given: PyTree) -> Value:
