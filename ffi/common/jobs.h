@@ -48,7 +48,7 @@ struct GradientJob {
 
 // One id for each sample and table. `joined` has a row per sample, with the tables' rows side by
 // side: it is the result of a lookup, and the cotangent when the tables are the gradients.
-struct MultiJob {
+struct MultiTakeJob {
   const void* ids = nullptr;  // [samples, tables]
   bool wide_ids = false;
   std::vector<DenseView> tables;

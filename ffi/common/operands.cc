@@ -104,8 +104,8 @@ CountJob AsCountJob(const Frame& f, int64_t BagCSR::* length) {
   return {bags, AsInt32(counts, "the result", bags.*length)};
 }
 
-MultiJob JoinedTables(Buffer ids, const Buffers& tables, Buffer joined, bool nan_on_bad_id) {
-  MultiJob job{
+MultiTakeJob JoinedTables(Buffer ids, const Buffers& tables, Buffer joined, bool nan_on_bad_id) {
+  MultiTakeJob job{
       ids.untyped_data(), AreWide(ids), {}, AsDenseView(joined, "the joined rows"), nan_on_bad_id};
   const auto shape = ids.dimensions();
   Require(shape.size() == 2 && shape[0] == job.joined.rows &&
@@ -249,7 +249,7 @@ CountJob MakeIdBagJob(const Frame& f) {
   return {bags, AsInt32(bag_ids, "the result", bags.num_ids)};
 }
 
-MultiJob MakeMultiJob(const Frame& f) {
+MultiTakeJob MakeMultiTakeJob(const Frame& f) {
   f.Check(std::max<size_t>(f.in.size(), 2), 1);
   const auto [ids] = f.Operands<1>();
   const auto [joined] = f.Results<1>();
@@ -257,7 +257,7 @@ MultiJob MakeMultiJob(const Frame& f) {
   return JoinedTables(ids, tables, joined, f.Attribute<bool>("nan_on_bad_id"));
 }
 
-MultiJob MakeMultiGradientJob(const Frame& f) {
+MultiTakeJob MakeMultiTakeTransposeJob(const Frame& f) {
   f.Check(2, std::max<size_t>(f.out.size(), 1));
   const auto [ids, cotangent] = f.Operands<2>();
   return JoinedTables(ids, f.out, cotangent, false);

@@ -25,8 +25,8 @@ EntriesJob MakeEntriesJob(const Frame& f);
 
 CountJob MakeIdBagJob(const Frame& f);
 PutJob MakePutJob(const Frame& f);
-MultiJob MakeMultiJob(const Frame& f);
-MultiJob MakeMultiGradientJob(const Frame& f);
+MultiTakeJob MakeMultiTakeJob(const Frame& f);
+MultiTakeJob MakeMultiTakeTransposeJob(const Frame& f);
 FeatureJob MakeFeatureJob(const Frame& f);
 ColumnsJob MakeJoinColumnsJob(const Frame& f);
 ColumnsJob MakeSplitColumnsJob(const Frame& f);

@@ -1,22 +1,17 @@
 # embag_cpu knows nothing of XLA or Python; the module below adds both.
-add_library(embag_cpu STATIC
-  isa.cc memory.cc parallel.cc
-  ops/check.cc ops/coalesce.cc ops/columns.cc ops/counts.cc ops/entries.cc ops/features.cc
-  ops/gradient.cc ops/multi.cc ops/per_id.cc ops/pool.cc ops/put.cc ops/rowwise.cc ops/runs.cc
-  ops/sort.cc ops/stack.cc ops/vocabulary.cc)
+file(GLOB operations CONFIGURE_DEPENDS ops/*.cc)
+add_library(embag_cpu STATIC huge_pages.cc isa.cc parallel.cc ${operations})
 target_compile_options(embag_cpu PRIVATE -fno-math-errno -fno-trapping-math)
 find_package(Threads REQUIRED)
 target_link_libraries(embag_cpu PUBLIC embag_options Threads::Threads)
 
-# Compiles the kernels once more, in a namespace of their own, with the given flags.
+# Compiles the kernels once more, in the namespace embag::${isa}, with the given flags.
 function(embag_add_isa isa)
   if(NOT isa IN_LIST EMBAG_ISAS AND NOT isa STREQUAL generic)
     return()
   endif()
-  add_library(embag_${isa} OBJECT
-    kernels/coalesce.cc kernels/copy.cc kernels/find.cc kernels/max.cc kernels/per_id.cc
-    kernels/runs.cc kernels/scatter.cc kernels/short_runs.cc kernels/store.cc kernels/sum.cc
-    kernels/wide.cc)
+  file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cc)
+  add_library(embag_${isa} OBJECT ${kernels})
   target_link_libraries(embag_${isa} PRIVATE embag_options)
   target_compile_definitions(embag_${isa} PRIVATE
     EMBAG_ISA=${isa} EMBAG_ISA_HEADER="ffi/cpu/simd/${isa}.h")

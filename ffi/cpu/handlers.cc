@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "ffi/common/operands.h"
-#include "ffi/cpu/memory.h"
+#include "ffi/cpu/huge_pages.h"
 #include "ffi/cpu/ops/ops.h"
 
 namespace embag {
@@ -45,7 +45,7 @@ void Norms(const Frame& f, Call& call) { IdNorms(MakeNormJob(f), call); }
 void Sizes(const Frame& f, Call&) { BagSizes(MakeBagSizeJob(f)); }
 void BagIds(const Frame& f, Call&) { IdBags(MakeIdBagJob(f)); }
 void Put(const Frame& f, Call&) { PutRows(MakePutJob(f)); }
-void Multi(const Frame& f, Call& call) { MultiLookup(MakeMultiJob(f), call); }
+void Multi(const Frame& f, Call& call) { MultiTake(MakeMultiTakeJob(f), call); }
 void Join(const Frame& f, Call& call) { JoinFeatures(MakeFeatureJob(f), call); }
 void Stack(const Frame& f, Call& call) { StackTables(MakeStackJob(f), call); }
 void List(const Frame& f, Call& call) { ListEntries(MakeEntriesJob(f), call); }
@@ -75,8 +75,8 @@ void Counts(const Frame& f, Call& call) {
 }
 
 void MultiTranspose(const Frame& f, Call& call) {
-  const MultiJob job = MakeMultiGradientJob(f);
-  MultiGradient(job, call.ScratchFor(job.tables.size() * (job.joined.rows + 1) - 1), call);
+  const MultiTakeJob job = MakeMultiTakeTransposeJob(f);
+  MultiTakeTranspose(job, call.ScratchFor(job.tables.size() * (job.joined.rows + 1) - 1), call);
 }
 
 void Sort(const Frame& f, Call& call) {

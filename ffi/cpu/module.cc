@@ -4,8 +4,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/cpu/handlers.h"
+#include "ffi/cpu/huge_pages.h"
 #include "ffi/cpu/isa.h"
-#include "ffi/cpu/memory.h"
 
 namespace nb = nanobind;
 

@@ -73,9 +73,8 @@ endif()
 enable_language(CUDA)
 message(STATUS "jax_embag: CUDA kernels for ${CMAKE_CUDA_ARCHITECTURES} with ${nvcc}")
 
-add_library(embag_cuda STATIC
-  ops/sort.cu ops/runs.cu ops/pool.cu ops/gradient.cu ops/max.cu ops/per_id.cu ops/copy.cu
-  ops/counts.cu ops/features.cu ops/check.cu ops/probe.cu)
+file(GLOB operations CONFIGURE_DEPENDS ops/*.cu)
+add_library(embag_cuda STATIC ${operations})
 target_link_libraries(embag_cuda PUBLIC embag_options)
 target_compile_options(embag_cuda PRIVATE
   --extended-lambda $<$<BOOL:${JAX_EMBAG_WERROR}>:--Werror=all-warnings>)

@@ -247,10 +247,10 @@ void ListedEntries(Case& c) {
 void SeveralTables(Case& c) {
   const Float type = c.AnyType();
   const int64_t fields = 1 + c.Below(4), samples = c.sizes.ids / fields;
-  MultiJob lookup;
+  MultiTakeJob lookup;
   lookup.wide_ids = c.OneIn(2);
   lookup.nan_on_bad_id = c.OneIn(2);
-  MultiJob transposed = lookup;
+  MultiTakeJob transposed = lookup;
   std::vector<Floats> tables, gradients;
   std::vector<int64_t> ids(samples * fields);
   int64_t width = 0;
@@ -267,9 +267,9 @@ void SeveralTables(Case& c) {
   lookup.ids = transposed.ids = stored.As();
   lookup.joined = joined.matrix;
   transposed.joined = cotangent.matrix;
-  MultiLookup(lookup, c.threads);
-  MultiGradient(transposed, Memory(fields * (samples + 1) * kMultiScratchBytesPerId).As(),
-                c.threads);
+  MultiTake(lookup, c.threads);
+  MultiTakeTranspose(transposed, Memory(fields * (samples + 1) * kMultiScratchBytesPerId).As(),
+                     c.threads);
 
   Numbers want(joined.size(), lookup.nan_on_bad_id ? NAN : 0);
   for (int64_t field = 0, first = 0; field < fields; first += tables[field++].matrix.width) {

@@ -13,7 +13,7 @@
 
 #include "ffi/cpu/isa.h"
 #include "tests/native/case.h"
-#include "tests/native/pool.h"
+#include "tests/native/thread_pool.h"
 
 namespace embag::check {
 namespace {
@@ -53,7 +53,7 @@ int SweepWidths(const Check& check, int repeats, Threads& threads) {
 
 // Three callers share a pool, and two of them occupy all of its threads.
 void CompareThreads(const Check& check, int seed) {
-  Pool alone(1, 0), shared(7, 2);
+  ThreadPool alone(1, 0), shared(7, 2);
   std::vector<std::future<uint64_t>> digests;
   const auto run = [&] { return RunCase(check, seed, true, false, shared); };
   for (int i = 0; i < 2; ++i) {
@@ -71,7 +71,7 @@ void CompareThreads(const Check& check, int seed) {
 }
 
 void CheckFailingTask() {
-  Pool pool(4, 3);
+  ThreadPool pool(4, 3);
   std::atomic<int> done{0};
   try {
     ParallelFor(pool, 1 << 30, 100, [&](int64_t task) {
@@ -89,7 +89,7 @@ void CheckAll(int small_cases, int large_cases, int width_cases) {
   for (const Check& check : ManyTableChecks()) checks.push_back(check);
   for (const Check& check : RunChecks()) checks.push_back(check);
   for (const Check& check : VocabularyChecks()) checks.push_back(check);
-  Pool busy(4, 0), pool(3, 3);
+  ThreadPool busy(4, 0), pool(3, 3);
   for (const std::string& isa : AvailableIsas()) {
     SelectIsa(isa);
     int done = 0;

@@ -1,5 +1,5 @@
 // Adds a gradient's entries to the rows of a short table, in their order.
-#include "ffi/cpu/kernels/columns.h"
+#include "ffi/cpu/kernels/column_loops.h"
 #include "ffi/cpu/kernels/kernels.h"
 #include "ffi/cpu/kernels/weights.h"
 

@@ -2,7 +2,7 @@
 // factor. A run of one entry is its row of the values, and a longer one is summed into a buffer.
 #pragma once
 
-#include "ffi/cpu/kernels/columns.h"
+#include "ffi/cpu/kernels/column_loops.h"
 #include "ffi/cpu/kernels/kernels.h"
 #include "ffi/cpu/kernels/prefetch.h"
 #include "ffi/cpu/kernels/short_runs.h"

@@ -1,7 +1,7 @@
 // Weighted sums of rows: the forward pass and, on transposed bags, the table's gradient.
+#include "ffi/cpu/kernels/bag_loop.h"
 #include "ffi/cpu/kernels/dispatch.h"
 #include "ffi/cpu/kernels/kernels.h"
-#include "ffi/cpu/kernels/reduce.h"
 #include "ffi/cpu/kernels/store.h"
 #include "ffi/cpu/kernels/weights.h"
 

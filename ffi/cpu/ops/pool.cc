@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
+#include "ffi/cpu/huge_pages.h"
 #include "ffi/cpu/isa.h"
-#include "ffi/cpu/memory.h"
 #include "ffi/cpu/ops/offsets.h"
 #include "ffi/cpu/ops/ops.h"
 

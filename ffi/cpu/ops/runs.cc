@@ -3,8 +3,8 @@
 #include <cstring>
 #include <memory>
 
+#include "ffi/cpu/huge_pages.h"
 #include "ffi/cpu/isa.h"
-#include "ffi/cpu/memory.h"
 #include "ffi/cpu/ops/offsets.h"
 #include "ffi/cpu/ops/ops.h"
 

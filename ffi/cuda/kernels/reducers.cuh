@@ -3,7 +3,7 @@
 
 #include "ffi/common/jobs.h"
 #include "ffi/cuda/kernels/gather.cuh"
-#include "ffi/cuda/kernels/totals.cuh"
+#include "ffi/cuda/kernels/long_segments.cuh"
 
 namespace embag::cuda {
 

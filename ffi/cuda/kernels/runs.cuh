@@ -8,7 +8,7 @@
 
 #include "ffi/common/run_jobs.h"
 #include "ffi/cuda/kernels/gather.cuh"
-#include "ffi/cuda/kernels/totals.cuh"
+#include "ffi/cuda/kernels/long_segments.cuh"
 
 namespace embag::cuda {
 

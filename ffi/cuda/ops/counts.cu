@@ -1,7 +1,7 @@
 // What needs no table: the check of the offsets, the divisors of a mean and of scale_grad_by_freq,
 // bag numbers, and a gradient's entries.
-#include "ffi/cuda/kernels/totals.cuh"
-#include "ffi/cuda/ops/bags.cuh"
+#include "ffi/cuda/kernels/long_segments.cuh"
+#include "ffi/cuda/ops/offsets.cuh"
 #include "ffi/cuda/ops/ops.h"
 #include "ffi/cuda/ops/sort.cuh"
 

@@ -15,8 +15,8 @@ namespace embag::cuda {
 void PoolSum(const PoolJob& job, Call& call);
 void PoolMax(const PoolJob& job, Call& call);
 void TableGradient(const GradientJob& job, Call& call);
-void MultiLookup(const MultiJob& job, Call& call);
-void MultiGradient(const MultiJob& job, Call& call);
+void MultiTake(const MultiTakeJob& job, Call& call);
+void MultiTakeTranspose(const MultiTakeJob& job, Call& call);
 // For bags of one id and nothing to compute.
 void CopyRows(const PoolJob& job, Call& call);
 void PutRows(const PutJob& job, Call& call);

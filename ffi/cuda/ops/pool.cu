@@ -1,7 +1,7 @@
 // The forward pass: each bag's weighted sum of rows.
 #include "ffi/cuda/kernels/dispatch.cuh"
 #include "ffi/cuda/kernels/reducers.cuh"
-#include "ffi/cuda/ops/bags.cuh"
+#include "ffi/cuda/ops/offsets.cuh"
 #include "ffi/cuda/ops/ops.h"
 
 namespace embag::cuda {

@@ -2,9 +2,9 @@
 // Each run has its own row, so threads share nothing, and no sum is stored on the way.
 #include "ffi/common/optimizer_rules.h"
 #include "ffi/cuda/kernels/dispatch.cuh"
+#include "ffi/cuda/kernels/fold.cuh"
 #include "ffi/cuda/kernels/rounding.cuh"
 #include "ffi/cuda/kernels/runs.cuh"
-#include "ffi/cuda/kernels/team.cuh"
 #include "ffi/cuda/ops/ops.h"
 
 namespace embag::cuda {

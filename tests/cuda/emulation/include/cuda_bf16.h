@@ -1,7 +1,7 @@
 // Stands in for CUDA's bfloat16 conversions, with those of the CPU kernels.
 #pragma once
 
-#include "tests/cuda/emulation/narrow.h"
+#include "tests/cuda/emulation/float16.h"
 
 inline embag::BFloat16 __ushort_as_bfloat16(uint16_t bits) { return {bits}; }
 inline uint16_t __bfloat16_as_ushort(embag::BFloat16 value) { return value.bits; }

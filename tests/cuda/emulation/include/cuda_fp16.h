@@ -1,7 +1,7 @@
 // Stands in for CUDA's float16 conversions, with those of the CPU kernels.
 #pragma once
 
-#include "tests/cuda/emulation/narrow.h"
+#include "tests/cuda/emulation/float16.h"
 
 inline embag::Half __ushort_as_half(uint16_t bits) { return {bits}; }
 inline uint16_t __half_as_ushort(embag::Half value) { return value.bits; }

@@ -1,4 +1,4 @@
-#include "tests/cuda/emulation/narrow.h"
+#include "tests/cuda/emulation/float16.h"
 
 #include "ffi/cpu/kernels/store.h"
 

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "ffi/cpu/huge_pages.h"
 #include "ffi/cpu/isa.h"
-#include "ffi/cpu/memory.h"
 #include "ffi/cpu/ops/offsets.h"
 #include "ffi/cpu/ops/ops.h"
 #include "ffi/cpu/ops/sort.h"

@@ -1,4 +1,4 @@
-#include "ffi/cpu/memory.h"
+#include "ffi/cpu/huge_pages.h"
 
 #include <algorithm>
 #include <array>

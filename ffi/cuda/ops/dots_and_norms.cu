@@ -1,8 +1,8 @@
 // Operations that turn each id's row into one number, on a team of threads for each id.
 #include "ffi/cuda/kernels/dispatch.cuh"
+#include "ffi/cuda/kernels/fold.cuh"
 #include "ffi/cuda/kernels/rows.cuh"
-#include "ffi/cuda/kernels/team.cuh"
-#include "ffi/cuda/ops/bags.cuh"
+#include "ffi/cuda/ops/offsets.cuh"
 #include "ffi/cuda/ops/ops.h"
 
 namespace embag::cuda {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "ffi/cpu/memory.h"
+#include "ffi/cpu/huge_pages.h"
 #include "ffi/cpu/ops/ops.h"
 
 namespace embag {

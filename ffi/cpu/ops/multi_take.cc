@@ -4,7 +4,7 @@
 #include <numeric>
 #include <vector>
 
-#include "ffi/cpu/memory.h"
+#include "ffi/cpu/huge_pages.h"
 #include "ffi/cpu/ops/ops.h"
 
 namespace embag {
@@ -23,7 +23,8 @@ void CopyColumn(const void* ids, int64_t first, int64_t stride, int64_t count, v
 }
 
 // One table's ids for `count` samples from `first` on, as bags of one id held in `storage`.
-BagCSR FieldBags(const MultiJob& job, int64_t field, int64_t first, int64_t count, void* storage) {
+BagCSR FieldBags(const MultiTakeJob& job, int64_t field, int64_t first, int64_t count,
+                 void* storage) {
   const int64_t fields = job.tables.size();
   BagCSR bags;
   bags.wide_ids = job.wide_ids && job.tables[field].rows > INT32_MAX;
@@ -38,13 +39,13 @@ BagCSR FieldBags(const MultiJob& job, int64_t field, int64_t first, int64_t coun
   return bags;
 }
 
-int64_t LookupBytes(const MultiJob& job) {
+int64_t LookupBytes(const MultiTakeJob& job) {
   return job.joined.Bytes() + job.joined.rows * job.tables.size() * kOverheadBytes;
 }
 
 }  // namespace
 
-void MultiLookup(const MultiJob& job, Threads& threads) {
+void MultiTake(const MultiTakeJob& job, Threads& threads) {
   AdviseHugePages(job.joined.data, job.joined.Bytes());
   const int64_t blocks = (job.joined.rows + kBlockSamples - 1) / kBlockSamples;
   ParallelFor(threads, LookupBytes(job), blocks, [&](int64_t block) {
@@ -64,7 +65,7 @@ void MultiLookup(const MultiJob& job, Threads& threads) {
   });
 }
 
-void MultiGradient(const MultiJob& job, void* scratch, Threads& threads) {
+void MultiTakeTranspose(const MultiTakeJob& job, void* scratch, Threads& threads) {
   const int64_t fields = job.tables.size(), samples = job.joined.rows;
   std::vector<int64_t> columns{0};
   int64_t bytes = LookupBytes(job);

@@ -1,5 +1,5 @@
 // Joins features: it checks their offsets, scans the bags' lengths, and then moves each id.
-#include "ffi/cuda/ops/bags.cuh"
+#include "ffi/cuda/ops/offsets.cuh"
 #include "ffi/cuda/ops/ops.h"
 #include "ffi/cuda/ops/sort.cuh"
 

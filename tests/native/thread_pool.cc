@@ -1,15 +1,15 @@
-#include "tests/native/pool.h"
+#include "tests/native/thread_pool.h"
 
 #include <utility>
 
 namespace embag::check {
 
-Pool::Pool(int claimed, int running) : claimed_(claimed) {
+ThreadPool::ThreadPool(int claimed, int running) : claimed_(claimed) {
   for (int i = 0; i < running; ++i) threads_.emplace_back([this] { Serve(); });
 }
 
 // Work that no thread took runs here, long after the call that scheduled it has returned.
-Pool::~Pool() {
+ThreadPool::~ThreadPool() {
   {
     const std::lock_guard<std::mutex> lock(mutex_);
     closing_ = true;
@@ -19,13 +19,13 @@ Pool::~Pool() {
   Serve();
 }
 
-void Pool::Schedule(std::function<void()> work) {
+void ThreadPool::Schedule(std::function<void()> work) {
   const std::lock_guard<std::mutex> lock(mutex_);
   queue_.push_back(std::move(work));
   changed_.notify_one();
 }
 
-void Pool::Serve() {
+void ThreadPool::Serve() {
   for (;;) {
     std::unique_lock<std::mutex> lock(mutex_);
     changed_.wait(lock, [this] { return closing_ || !queue_.empty(); });

@@ -1,6 +1,6 @@
 // Operations that move rows bit for bit: plain lookups, in one table or several, and their inverse.
-#include "ffi/cuda/ops/fields.cuh"
 #include "ffi/cuda/ops/ops.h"
+#include "ffi/cuda/ops/table_groups.cuh"
 
 namespace embag::cuda {
 namespace {
@@ -78,7 +78,7 @@ void PutRows(const PutJob& job, Call& call) {
                  [&](auto shape) { PutAs<decltype(shape)::kLanes>(job, call); });
 }
 
-void MultiLookup(const MultiJob& job, Call& call) {
+void MultiTake(const MultiTakeJob& job, Call& call) {
   for (const Fields& group : GroupFields(job)) {
     With16BitWords(group.lanes, job.joined.type, [&](auto shape) {
       JoinAs<decltype(shape)::kLanes>(group, job.nan_on_bad_id, call);

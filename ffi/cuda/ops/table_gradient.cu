@@ -1,9 +1,9 @@
 // Dense gradients of tables. The ids are sorted, and each named row is then one run's sum.
 #include "ffi/cuda/kernels/runs.cuh"
-#include "ffi/cuda/ops/bags.cuh"
-#include "ffi/cuda/ops/fields.cuh"
+#include "ffi/cuda/ops/offsets.cuh"
 #include "ffi/cuda/ops/ops.h"
 #include "ffi/cuda/ops/sort.cuh"
+#include "ffi/cuda/ops/table_groups.cuh"
 
 namespace embag::cuda {
 namespace {
@@ -100,7 +100,7 @@ void TableGradient(const GradientJob& job, Call& call) {
                                                                                             call);
 }
 
-void MultiGradient(const MultiJob& job, Call& call) {
+void MultiTakeTranspose(const MultiTakeJob& job, Call& call) {
   for (const DenseView& table : job.tables) call.Clear(table.data, table.Bytes());
   for (const Fields& group : GroupFields(job)) {
     if (group.joined.Bytes() > 0 && group.rows > 0) GroupGradient(group, call);

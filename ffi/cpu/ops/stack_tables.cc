@@ -1,7 +1,7 @@
 // Copies tables into one array that starts its life on huge pages.
 #include <algorithm>
 
-#include "ffi/cpu/memory.h"
+#include "ffi/cpu/huge_pages.h"
 #include "ffi/cpu/ops/ops.h"
 
 namespace embag {

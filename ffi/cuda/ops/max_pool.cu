@@ -1,7 +1,7 @@
 // Column-wise maxima of rows.
 #include "ffi/cuda/kernels/dispatch.cuh"
 #include "ffi/cuda/kernels/reducers.cuh"
-#include "ffi/cuda/ops/bags.cuh"
+#include "ffi/cuda/ops/offsets.cuh"
 #include "ffi/cuda/ops/ops.h"
 
 namespace embag::cuda {

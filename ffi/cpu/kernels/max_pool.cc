@@ -1,7 +1,7 @@
 // Column-wise maxima of rows. The first of tied positions wins, and so does the first NaN.
+#include "ffi/cpu/kernels/bag_loop.h"
 #include "ffi/cpu/kernels/dispatch.h"
 #include "ffi/cpu/kernels/kernels.h"
-#include "ffi/cpu/kernels/reduce.h"
 #include "ffi/cpu/kernels/store.h"
 #include "ffi/cpu/kernels/weights.h"
 

@@ -11,11 +11,11 @@
 
 namespace embag::check {
 
-class Pool final : public Threads {
+class ThreadPool final : public Threads {
  public:
   // With fewer running threads than it claims, it is a pool that is busy with other work.
-  Pool(int claimed, int running);
-  ~Pool();
+  ThreadPool(int claimed, int running);
+  ~ThreadPool();
 
   int64_t Count() const override { return claimed_; }
   void Schedule(std::function<void()> work) override;

@@ -49,7 +49,7 @@ struct Fields {
 };
 
 // Each group stays within the limits of one table, so that its ids can be sorted together.
-inline std::vector<Fields> GroupFields(const MultiJob& job) {
+inline std::vector<Fields> GroupFields(const MultiTakeJob& job) {
   const int64_t samples = job.joined.rows, tables = job.tables.size();
   std::vector<Fields> groups;
   for (int64_t index = 0, column = 0; index < tables; column += job.tables[index++].width) {

@@ -1,5 +1,5 @@
 // Adds cotangents to the rows that their ids name, in the order of the ids.
-#include "ffi/cpu/kernels/columns.h"
+#include "ffi/cpu/kernels/column_loops.h"
 #include "ffi/cpu/kernels/dispatch.h"
 #include "ffi/cpu/kernels/kernels.h"
 #include "ffi/cpu/kernels/prefetch.h"

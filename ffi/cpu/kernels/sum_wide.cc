@@ -1,7 +1,7 @@
 // Weighted sums of rows that no tile of registers can hold. A few rows at a time are read side by
 // side from end to end, and added to a sum in the first-level cache. On Zen 3, rows of 2 KB took up
 // to a fifth less time this way than in passes over the bag. One row at a time was far slower.
-#include "ffi/cpu/kernels/columns.h"
+#include "ffi/cpu/kernels/column_loops.h"
 #include "ffi/cpu/kernels/kernels.h"
 #include "ffi/cpu/kernels/store.h"
 #include "ffi/cpu/kernels/weights.h"
