@@ -1,5 +1,5 @@
-// Views of XLA's buffers. Every function checks types and shapes, never values, and throws
-// std::invalid_argument naming the operand. An optional operand is absent when it is empty.
+// Turns XLA's buffers into typed views. Every function checks types and shapes, never values, and
+// throws a std::invalid_argument that names the operand. An empty buffer is an absent operand.
 #pragma once
 
 #include <cstdint>
@@ -37,8 +37,8 @@ inline Float FloatType(Buffer buffer, const char* name) {
   }
 }
 
-// Views any array as a matrix, by merging its axes after the first. The width is checked apart,
-// because an array without rows can claim any width.
+// Views any array as a matrix, by merging its axes after the first. The width needs a check of its
+// own, because an array without rows takes no memory at any width.
 inline DenseView AsRows(Buffer buffer, const char* name, size_t skipped_axes = 0) {
   const auto all = buffer.dimensions();
   const auto shape = all.last(all.size() - skipped_axes);
@@ -49,8 +49,8 @@ inline DenseView AsRows(Buffer buffer, const char* name, size_t skipped_axes = 0
   return {buffer.untyped_data(), FloatType(buffer, name), shape[0], width};
 }
 
-// A table that is changed in place. Under pmap it comes with a leading axis of 1, which its size
-// tells apart from a table of one row.
+// Views a table that is changed in place, and should be `width` wide. Under pmap it has an extra
+// leading axis of 1. Its size tells that case from a table of one row.
 inline DenseView AsTable(Buffer buffer, const char* name, int64_t width) {
   const auto shape = buffer.dimensions();
   return AsRows(buffer, name, shape.size() >= 2 && shape[0] == 1 && Size(buffer) != width);
@@ -61,7 +61,8 @@ inline DenseView AsDenseView(Buffer buffer, const char* name) {
   return AsRows(buffer, name);
 }
 
-// A table's height comes as the shape of an empty array, since an attribute cannot be symbolic.
+// A table's height comes as an empty array of shape [0, height]. An attribute would not do, because
+// the height may be symbolic in an exported program.
 inline int64_t AsHeight(Buffer buffer) {
   const auto shape = buffer.dimensions();
   Require(shape.size() == 2 && shape[1] <= kMaxRows, "the height",
@@ -69,25 +70,33 @@ inline int64_t AsHeight(Buffer buffer) {
   return shape[1];
 }
 
-inline int32_t* AsInt32(Buffer buffer, const char* name, int64_t size) {
-  Require(buffer.element_type() == DataType::S32, name, "be int32");
-  Require(Size(buffer) == size, name, "have the size that the other operands imply");
-  return static_cast<int32_t*>(buffer.untyped_data());
+// Returns whether ids are int64 rather than int32.
+inline bool AreWide(Buffer ids) {
+  const DataType type = ids.element_type();
+  Require(type == DataType::S32 || type == DataType::S64, "ids", "be int32 or int64");
+  return type == DataType::S64;
 }
 
-// Returns null for an empty buffer.
-inline void* AsOptionalFloats(Buffer buffer, const char* name, int64_t size,
-                              Float accumulation_type) {
-  if (Size(buffer) == 0) return nullptr;
-  Require(FloatType(buffer, name) == accumulation_type, name, "have the type that the sums run in");
+inline void* DataOfSize(Buffer buffer, const char* name, int64_t size) {
   Require(Size(buffer) == size, name, "have the size that the other operands imply");
   return buffer.untyped_data();
 }
 
+inline int32_t* AsInt32(Buffer buffer, const char* name, int64_t size) {
+  Require(buffer.element_type() == DataType::S32, name, "be int32");
+  return static_cast<int32_t*>(DataOfSize(buffer, name, size));
+}
+
 inline uint32_t* AsUint32(Buffer buffer, const char* name, int64_t size) {
   Require(buffer.element_type() == DataType::U32, name, "be uint32");
-  Require(Size(buffer) == size, name, "have the size that the other operands imply");
-  return static_cast<uint32_t*>(buffer.untyped_data());
+  return static_cast<uint32_t*>(DataOfSize(buffer, name, size));
+}
+
+// Returns null for an empty buffer.
+inline void* AsOptionalFloats(Buffer buffer, const char* name, int64_t size, Float type) {
+  if (Size(buffer) == 0) return nullptr;
+  Require(FloatType(buffer, name) == type, name, "have the type that the sums run in");
+  return DataOfSize(buffer, name, size);
 }
 
 }  // namespace embag

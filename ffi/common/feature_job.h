@@ -7,11 +7,12 @@
 
 namespace embag {
 
-// What the joined bags hold in place of an id that names no row of its own table.
-inline constexpr int32_t kNoRow = -1;  // their padding
+// The joined bags hold one of these in place of an id that names no row of its feature's table.
+inline constexpr int32_t kNoRow = -1;  // The joined bags use it as their padding id.
 inline constexpr int32_t kBadId = -2;
 
-// One row of the operand that `Feature` in jax_embag/_primitives/join_features.py describes.
+// Where one feature's ids and offsets lie, and where its table lies in the stack. Python sends a
+// row of these fields for each feature: see `Feature` in jax_embag/_primitives/join_features.py.
 struct Feature {
   static constexpr uint32_t kNone = UINT32_MAX;
 
@@ -24,11 +25,12 @@ struct Feature {
   uint32_t padding;  // or kNone
 };
 
-// The joined bags go sample by sample, with a bag for each feature. A feature whose offsets are bad
-// gets one bad id in each bag, and so gives NaN. No field of a feature is trusted as an address.
+// The joined bags go sample by sample: bag s * num_features + f is feature f's bag for sample s. A
+// feature with bad offsets gets one bad id in each bag, so its lookup gives NaN. A Feature's fields
+// are operand values, and so are checked before they are used as indices.
 struct FeatureJob {
-  BagCSR source;  // all the ids and offsets. Only with `shared_offsets` are they one batch.
-  bool shared_offsets = false;
+  BagCSR source;                  // the ids and offsets of all the features, end to end
+  bool shared_offsets = false;    // whether those form one batch, or each feature's start at 0
   const void* weights = nullptr;  // or null
   Float weight_type = Float::kF32;
   const Feature* features = nullptr;
@@ -49,7 +51,7 @@ struct FeatureJob {
     return has_bags && int64_t{f.first_id} + f.num_ids <= source.num_ids;
   }
 
-  // The bags of a feature that fits, without their ids. Positions count from its first id.
+  // The bags of a feature that Fits, without their ids. Positions count from its first_id.
   EMBAG_INLINE BagCSR BagsOf(const Feature& f) const {
     BagCSR bags;
     bags.num_ids = f.num_ids;

@@ -1,4 +1,5 @@
-// A handler's arguments as lists, and errors in place of exceptions.
+// What every handler starts from: its operands, results and attributes, and a guard that turns
+// exceptions into XLA's errors.
 #pragma once
 
 #include <array>
@@ -15,7 +16,7 @@ namespace embag {
 
 namespace ffi = xla::ffi;
 
-// The operands from `first` on that are changed in place. They become the first results.
+// `count` operands, from number `first` on, are changed in place, and become the first results.
 struct InPlace {
   size_t first = 0;
   size_t count = 0;
@@ -31,7 +32,8 @@ class Frame {
     for (size_t i = 0; i < rets.size(); ++i) out.push_back(*ValueOf(rets.get<Buffer>(i)));
   }
 
-  // Scratch is a last result that nothing reads, so XLA allocates it and counts it as temporary.
+  // Removes and returns the last result, which is scratch. Nothing reads that result, so XLA counts
+  // it as temporary memory.
   Buffer PopScratch() {
     Require(!out.empty() && out.back().element_type() == DataType::U8, "the results",
             "end with a scratch buffer of uint8");
@@ -40,7 +42,7 @@ class Frame {
     return scratch;
   }
 
-  // The first operands, or results, to be given names: `auto [ids, table] = f.Operands<2>();`.
+  // The first N operands or results, for naming: `auto [ids, table] = f.Operands<2>();`.
   template <size_t N>
   std::array<Buffer, N> Operands() const {
     return First(in, std::make_index_sequence<N>{});
@@ -50,8 +52,8 @@ class Frame {
     return First(out, std::make_index_sequence<N>{});
   }
 
-  // Checks the numbers of operands and results, and that only those that are changed in place
-  // alias. Any other alias could overwrite offsets after they had been checked.
+  // Checks the numbers of operands and results, and that exactly the `in_place` operands share
+  // memory with results. Any other alias could overwrite offsets after they had been checked.
   void Check(size_t operands, size_t results, InPlace in_place = {}) const {
     Require(in.size() == operands && out.size() == results, "the call",
             "have as many operands and results as its kernel");
@@ -70,7 +72,7 @@ class Frame {
     }
   }
 
-  // Check, and then the operands followed by the results.
+  // Calls Check, and returns the operands followed by the results.
   template <size_t kOperands, size_t kResults>
   auto Expect(InPlace in_place = {}) const {
     Check(kOperands, kResults, in_place);
@@ -117,7 +119,7 @@ ffi::Error WithoutExceptions(F operation) try {
     return ffi::Error::Internal(std::string("jax_embag: ") + error.what());
   }
 } catch (const std::bad_alloc&) {
-  return {ffi::ErrorCode::kResourceExhausted, "out of memory"};  // fits inside std::string
+  return {ffi::ErrorCode::kResourceExhausted, "out of memory"};  // too short to allocate
 }
 
 }  // namespace embag

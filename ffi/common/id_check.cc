@@ -12,13 +12,12 @@
 namespace embag {
 namespace {
 
-constexpr size_t kLinesASecond = 3;
+constexpr size_t kLinesPerSecond = 3;
 
 IdCheck AsIdCheck(Buffer ids, Buffer offsets, Buffer heights) {
-  const auto shape = ids.dimensions(), of_offsets = offsets.dimensions();
+  const auto shape = ids.dimensions(), offsets_shape = offsets.dimensions();
   IdCheck check;
-  check.wide_ids = ids.element_type() == DataType::S64;
-  Require(check.wide_ids || ids.element_type() == DataType::S32, "the ids", "be int32 or int64");
+  check.wide_ids = AreWide(ids);
   Require(shape.size() <= kMaxIdAxes && Size(ids) <= kMaxIds, "the ids",
           "have at most 6 axes and 2^31 - 2 elements");
   Require(heights.element_type() == ids.element_type() && Size(heights) <= kMaxIds, "the heights",
@@ -31,12 +30,12 @@ IdCheck AsIdCheck(Buffer ids, Buffer offsets, Buffer heights) {
   check.num_tables = Size(heights);
   if (Size(offsets) == 0) return check;
 
-  Require(shape.size() > 0 && shape.size() == of_offsets.size() && Size(offsets) <= kMaxRows &&
-              std::equal(shape.begin(), shape.end() - 1, of_offsets.begin()),
+  Require(shape.size() > 0 && shape.size() == offsets_shape.size() && Size(offsets) <= kMaxRows &&
+              std::equal(shape.begin(), shape.end() - 1, offsets_shape.begin()),
           "the offsets", "have the ids' leading axes");
   check.offsets = AsInt32(offsets, "the offsets", Size(offsets));
   check.num_offsets = Size(offsets);
-  check.num_bags = of_offsets.back() - 1;
+  check.num_bags = offsets_shape.back() - 1;
   return check;
 }
 
@@ -84,7 +83,7 @@ void Report(const Fault& fault, bool for_gradient) {
     recent.lines.clear();
   }
   const std::string line = Describe(fault, for_gradient);
-  if (recent.lines.size() < kLinesASecond && recent.lines.insert(line).second) {
+  if (recent.lines.size() < kLinesPerSecond && recent.lines.insert(line).second) {
     std::fprintf(stderr, "jax_embag: %s\n", line.c_str());
   }
 }

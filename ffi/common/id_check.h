@@ -1,4 +1,4 @@
-// The check of a batch's ids and offsets, and the report of what it finds.
+// The rules for a lookup's ids and offsets, and the report of a value that breaks them.
 #pragma once
 
 #include <vector>
@@ -21,15 +21,15 @@ struct Fault {
   int64_t high = 0;
 };
 
-// One lookup's ids, in one or more tables. With offsets, the ids are [..., N] and the offsets
-// [..., B + 1], and each table takes an equal share of the B bags, in order. Without offsets, the
-// tables take the ids in turn. Without tables, only the offsets are checked.
+// One lookup's ids, in one or more tables. With offsets, the ids are [..., N] and the offsets [...,
+// B + 1], and each table takes an equal share of the B bags, in order. Each index of the leading
+// axes is a separate batch, called a part. Without offsets, the id at flat position i belongs to
+// table i % num_tables. With no tables, only the offsets are checked.
 struct IdCheck {
   const void* ids = nullptr;
   const int32_t* offsets = nullptr;
-  const void* heights = nullptr;  // of the ids' type, one for each table
-  const int32_t* shard =
-      nullptr;  // which slice of the whole first axis this is; null for all of it
+  const void* heights = nullptr;   // of the ids' type, one for each table
+  const int32_t* shard = nullptr;  // this shard's number along the first axis, or null
   bool wide_ids = false;
   int8_t rank = 0;
   uint32_t shape[kMaxIdAxes] = {};  // of the ids
@@ -45,7 +45,7 @@ struct IdCheck {
   template <typename Found>
   EMBAG_INLINE void CheckOffset(uint32_t i, Found found) const {
     const int64_t high = i % (num_bags + 1) == 0 ? 0 : IdsInPart();
-    // An earlier offset outside [0, high] is a fault of its own, and sets no bound.
+    // An offset must reach the previous one, unless that is itself outside [0, high].
     const int64_t low =
         high > 0 && offsets[i - 1] >= 0 && offsets[i - 1] <= high ? offsets[i - 1] : 0;
     if (offsets[i] < low || offsets[i] > high) {
@@ -53,7 +53,7 @@ struct IdCheck {
     }
   }
 
-  // The same for an id. It reads only inside the arrays, even if the offsets are bad.
+  // Calls found(fault) if the id at this flat position is bad. It is safe even with bad offsets.
   template <typename Found>
   EMBAG_INLINE void CheckId(uint32_t i, Found found) const {
     if (num_tables == 0) return;
@@ -89,11 +89,11 @@ struct IdCheck {
 
 struct CheckJob {
   std::vector<IdCheck> checks;
-  bool for_gradient = false;  // or else for a function that writes rows
+  bool for_gradient = false;  // picks the message: true for sparse_grad, false for a write of rows
   int32_t* is_bad = nullptr;  // gets 0 or 1
 };
 
-// Prints a line on stderr. In any one second it prints a few lines at most, and no line twice.
+// Prints a fault on stderr. In any one second it prints a few lines at most, and no line twice.
 void Report(const Fault& fault, bool for_gradient);
 
 }  // namespace embag

@@ -1,7 +1,8 @@
-// One struct per operation on bags, holding its checked operands.
+// The jobs on bags and tables. A job is a struct that holds one operation's checked operands.
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "ffi/common/types.h"
@@ -19,11 +20,12 @@ struct PoolJob {
   const void* divisors = nullptr;         // one per bag, or null; a zero divisor gives zeros
   bool nan_on_bad_id = false;             // whether a bad id turns its bag into NaN
 
-  // If it is not null, max writes here, for each element of out, the position in its bag of the id
-  // that gave it, or -1 for an empty bag.
+  // For max, and may be null. Each element gets the position, within its bag, of the id that gave
+  // that element of `out`, or -1 for an empty bag.
   int32_t* out_argmax = nullptr;
 
-  // Only the CPU reads the fields below. It computes gradients as sums over the transposed bags.
+  // Only the CPU reads the fields below. It computes a gradient as a PoolJob on the transposed
+  // bags: each touched row is a bag, whose ids name rows of the cotangent.
   const uint32_t* out_rows = nullptr;  // the row of out that each bag writes
   // For max: id i adds only the columns in which argmax[ids[i]] equals position_in_bag[i].
   const int32_t* argmax = nullptr;
@@ -46,8 +48,8 @@ struct GradientJob {
   const int32_t* argmax = nullptr;
 };
 
-// One id for each sample and table. `joined` has a row per sample, with the tables' rows side by
-// side: it is the result of a lookup, and the cotangent when the tables are the gradients.
+// A lookup of one id for each sample and table. `joined` has a row per sample, with the tables'
+// rows side by side. For the transpose, `joined` is the cotangent and `tables` get the gradients.
 struct MultiTakeJob {
   const void* ids = nullptr;  // [samples, tables]
   bool wide_ids = false;
@@ -56,14 +58,14 @@ struct MultiTakeJob {
   bool nan_on_bad_id = false;
 };
 
-// table[ids[i]] = rows[i], in place, for the ids inside the table. Equal ids bring equal rows.
+// table[ids[i]] = rows[i], in place, for the ids inside the table. Equal ids must have equal rows.
 struct PutJob {
   BagCSR bags;  // of one id each
   DenseView table;
   DenseView rows;  // With a stride of 0, one row serves every id.
 };
 
-// Moves blocks of columns between some matrices and one that holds them all side by side.
+// Copies blocks of columns from some matrices, the parts, into one joined matrix, or back.
 struct ColumnsJob {
   struct Block {
     DenseView part;
@@ -74,14 +76,11 @@ struct ColumnsJob {
   bool splits = false;  // whether the parts are the results
 };
 
-// The parts' bytes one after another, and then zeros.
+// Fills `out` with the tables' bytes, one table after another, and then with zeros.
 struct StackJob {
-  struct Bytes {
-    char* data;
-    int64_t size;
-  };
-  std::vector<Bytes> parts;
-  Bytes out;
+  std::vector<std::string_view> tables;
+  char* out = nullptr;
+  int64_t out_bytes = 0;
 };
 
 // out[i] = <table[ids[i]], cotangent[bag]> / divisors[bag], or zero if the id is not valid.
@@ -99,7 +98,7 @@ struct NormJob {
   DenseView table;
   DenseView out;  // one column of kF32 or kF64
   double p = 2;
-  double factor = 1;  // A small one keeps a norm finite that its type could not hold.
+  double factor = 1;  // A small factor keeps a norm finite that would overflow its type.
 };
 
 // The job of bag_sizes, id_counts and id_bags, which each write an int32 vector.

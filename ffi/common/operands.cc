@@ -5,8 +5,8 @@
 namespace embag {
 namespace {
 
-// A table that is only read. One of uint8 is quantized, and has the attributes `bits` and `width`.
-DenseView AsTable(const Frame& f, Buffer buffer) {
+// A table that is only read. A uint8 table is quantized, and has the attributes `bits` and `width`.
+DenseView AsLookupTable(const Frame& f, Buffer buffer) {
   if (buffer.element_type() != DataType::U8) return AsDenseView(buffer, "the table");
   const auto shape = buffer.dimensions();
   const int64_t bits = f.Attribute<int64_t>("bits"), width = f.Attribute<int64_t>("width");
@@ -40,33 +40,31 @@ Float AccumulationType(Buffers... buffers) {
   return ((buffers.element_type() == DataType::F64) || ...) ? Float::kF64 : Float::kF32;
 }
 
-bool AreWide(Buffer ids) {
-  const DataType type = ids.element_type();
-  Require(type == DataType::S32 || type == DataType::S64, "ids", "be int32 or int64");
-  return type == DataType::S64;
-}
-
 void RequireLimits(int64_t num_ids, int64_t num_bags) {
   Require(num_ids <= kMaxIds && num_bags <= kMaxIds, "a call",
           "have at most 2^31 - 2 ids and as many bags");
 }
 
+// Gives the bags these offsets, unless the buffer is empty, and checks the bags' size.
+void SetOffsets(BagCSR& bags, Buffer offsets) {
+  if (Size(offsets) > 0) {
+    bags.num_bags = Size(offsets) - 1;
+    bags.offsets = AsInt32(offsets, "offsets", Size(offsets));
+  }
+  RequireLimits(bags.num_ids, bags.num_bags);
+}
+
 BagCSR AsBags(const Frame& f, Buffer ids, Buffer offsets, int64_t num_rows) {
   const auto shape = ids.dimensions();
-  BagCSR bags;
-  bags.ids = ids.untyped_data();
-  bags.wide_ids = AreWide(ids);
-  bags.num_ids = Size(ids);
+  BagCSR bags{ids.untyped_data(), AreWide(ids), Size(ids)};
   if (Size(offsets) == 0) {
     Require(shape.size() == 2, "ids", "have two axes when there are no offsets");
     bags.num_bags = shape[0];
-    bags.bag_size = shape[0] == 0 ? 1 : shape[1];  // Without bags, it could be anything.
+    bags.bag_size = shape[0] == 0 ? 1 : shape[1];  // With no bags, shape[1] has no bound.
   } else {
     Require(shape.size() == 1, "ids", "have one axis when there are offsets");
-    bags.num_bags = Size(offsets) - 1;
-    bags.offsets = AsInt32(offsets, "offsets", bags.num_bags + 1);
   }
-  RequireLimits(bags.num_ids, bags.num_bags);
+  SetOffsets(bags, offsets);
   bags.num_rows = num_rows;
   bags.has_padding = f.Attribute<bool>("has_padding");
   if (bags.has_padding) bags.padding = f.Attribute<int64_t>("padding");
@@ -78,7 +76,7 @@ PoolJob AsPoolJob(const Frame& f, Float accumulation_type) {
   const auto [ids, offsets, table, weights] = f.Operands<4>();
   const auto [pooled] = f.Results<1>();
   PoolJob job;
-  job.table = AsTable(f, table);
+  job.table = AsLookupTable(f, table);
   job.bags = AsBags(f, ids, offsets, job.table.rows);
   job.out = AsPooled(pooled, "the result", job.bags, job.table);
   job.accumulation_type = accumulation_type;
@@ -104,7 +102,7 @@ CountJob AsCountJob(const Frame& f, int64_t BagCSR::* length) {
   return {bags, AsInt32(counts, "the result", bags.*length)};
 }
 
-MultiTakeJob JoinedTables(Buffer ids, const Buffers& tables, Buffer joined, bool nan_on_bad_id) {
+MultiTakeJob AsMultiTakeJob(Buffer ids, const Buffers& tables, Buffer joined, bool nan_on_bad_id) {
   MultiTakeJob job{
       ids.untyped_data(), AreWide(ids), {}, AsDenseView(joined, "the joined rows"), nan_on_bad_id};
   const auto shape = ids.dimensions();
@@ -122,28 +120,29 @@ MultiTakeJob JoinedTables(Buffer ids, const Buffers& tables, Buffer joined, bool
   return job;
 }
 
-// The attribute `blocks` has two numbers for each block of the joined matrix: the part whose next
-// columns it holds, and how many.
+// The attribute `blocks` lists the joined matrix's blocks from left to right, as pairs of a part's
+// number and a width. [1, 4, 0, 8, 1, 4] puts part 0 between the two halves of part 1.
 ColumnsJob AsColumnsJob(const Frame& f, const Buffers& parts, Buffer joined, bool splits) {
   ColumnsJob job{{}, AsDenseView(joined, "the joined rows"), splits};
-  std::vector<DenseView> rests;  // the columns that no block has taken yet; the joined ones last
-  for (const Buffer& part : parts) rests.push_back(AsDenseView(part, "a part"));
-  rests.push_back(job.joined);
-  const auto take = [&](DenseView& rest, int64_t width) {
-    Require(0 <= width && width <= rest.width && rest.rows == job.joined.rows &&
-                rest.type == job.joined.type,
+  std::vector<DenseView> untaken;  // each part's columns that no block has yet; `joined` is last
+  for (const Buffer& part : parts) untaken.push_back(AsDenseView(part, "a part"));
+  untaken.push_back(job.joined);
+  const auto take = [&](DenseView& columns, int64_t width) {
+    Require(0 <= width && width <= columns.width && columns.rows == job.joined.rows &&
+                columns.type == job.joined.type,
             "the parts", "fit the joined rows");
-    const DenseView block = rest.Block(0, 0, rest.rows, width);
-    rest = rest.Block(0, rest.rows > 0 ? width : 0, rest.rows, rest.width - width);
+    const DenseView block = columns.Block(0, 0, columns.rows, width);
+    columns = columns.Block(0, columns.rows > 0 ? width : 0, columns.rows, columns.width - width);
     return block;
   };
   const auto blocks = f.Attribute<ffi::Span<const int64_t>>("blocks");
   for (size_t i = 0; i + 1 < blocks.size(); i += 2) {
     Require(static_cast<uint64_t>(blocks[i]) < parts.size(), "a block", "name a part");
     job.blocks.push_back(
-        {take(rests[blocks[i]], blocks[i + 1]), take(rests.back(), blocks[i + 1])});
+        {take(untaken[blocks[i]], blocks[i + 1]), take(untaken.back(), blocks[i + 1])});
   }
-  for (const DenseView& rest : rests) Require(rest.width == 0, "the blocks", "cover every column");
+  for (const DenseView& columns : untaken)
+    Require(columns.width == 0, "the blocks", "cover every column");
   return job;
 }
 
@@ -197,7 +196,7 @@ PutJob MakePutJob(const Frame& f) {
 RowDotJob MakeRowDotJob(const Frame& f) {
   const auto [ids, offsets, table, cotangent, divisors, dots] = f.Expect<5, 1>();
   RowDotJob job;
-  job.table = AsTable(f, table);
+  job.table = AsLookupTable(f, table);
   job.bags = AsBags(f, ids, offsets, job.table.rows);
   job.cotangent = AsPooled(cotangent, "the cotangent", job.bags, job.table);
   job.out = AsPerId(dots, job.bags, job.table);
@@ -209,7 +208,7 @@ RowDotJob MakeRowDotJob(const Frame& f) {
 NormJob MakeNormJob(const Frame& f) {
   const auto [ids, offsets, table, norms] = f.Expect<3, 1>();
   NormJob job;
-  job.table = AsTable(f, table);
+  job.table = AsLookupTable(f, table);
   job.bags = AsBags(f, ids, offsets, job.table.rows);
   job.out = AsPerId(norms, job.bags, job.table);
   job.p = f.Attribute<double>("p");
@@ -243,9 +242,7 @@ CountJob MakeIdBagJob(const Frame& f) {
   Require(Size(offsets) > 0, "offsets", "have a closing offset");
   BagCSR bags;
   bags.num_ids = Size(bag_ids);
-  bags.num_bags = Size(offsets) - 1;
-  bags.offsets = AsInt32(offsets, "offsets", bags.num_bags + 1);
-  RequireLimits(bags.num_ids, bags.num_bags);
+  SetOffsets(bags, offsets);
   return {bags, AsInt32(bag_ids, "the result", bags.num_ids)};
 }
 
@@ -254,13 +251,13 @@ MultiTakeJob MakeMultiTakeJob(const Frame& f) {
   const auto [ids] = f.Operands<1>();
   const auto [joined] = f.Results<1>();
   const Buffers tables(f.in.begin() + 1, f.in.end());
-  return JoinedTables(ids, tables, joined, f.Attribute<bool>("nan_on_bad_id"));
+  return AsMultiTakeJob(ids, tables, joined, f.Attribute<bool>("nan_on_bad_id"));
 }
 
 MultiTakeJob MakeMultiTakeTransposeJob(const Frame& f) {
   f.Check(2, std::max<size_t>(f.out.size(), 1));
   const auto [ids, cotangent] = f.Operands<2>();
-  return JoinedTables(ids, f.out, cotangent, false);
+  return AsMultiTakeJob(ids, f.out, cotangent, false);
 }
 
 FeatureJob MakeFeatureJob(const Frame& f) {
@@ -268,11 +265,7 @@ FeatureJob MakeFeatureJob(const Frame& f) {
       f.Expect<4, 3>();
   FeatureJob job;
   job.source = {ids.untyped_data(), AreWide(ids), Size(ids)};
-  if (Size(offsets) > 0) {
-    job.source.num_bags = Size(offsets) - 1;
-    job.source.offsets = AsInt32(offsets, "offsets", Size(offsets));
-  }
-  RequireLimits(job.source.num_ids, job.source.num_bags);
+  SetOffsets(job.source, offsets);
   job.shared_offsets = f.Attribute<bool>("shared_offsets");
   job.nan_on_bad_id = f.Attribute<bool>("nan_on_bad_id");
 
@@ -308,13 +301,13 @@ ColumnsJob MakeSplitColumnsJob(const Frame& f) {
 
 StackJob MakeStackJob(const Frame& f) {
   f.Check(std::max<size_t>(f.in.size(), 1), 1);
-  const auto bytes_of = [](Buffer buffer) -> StackJob::Bytes {
-    return {static_cast<char*>(buffer.untyped_data()), static_cast<int64_t>(buffer.size_bytes())};
-  };
-  StackJob job{{}, bytes_of(f.out[0])};
+  StackJob job{{}, static_cast<char*>(f.out[0].untyped_data()), int64_t(f.out[0].size_bytes())};
   int64_t total = 0;
-  for (const Buffer& part : f.in) total += job.parts.emplace_back(bytes_of(part)).size;
-  Require(total <= job.out.size, "the result", "have room for all the tables");
+  for (const Buffer& table : f.in) {
+    job.tables.emplace_back(static_cast<const char*>(table.untyped_data()), table.size_bytes());
+    total += table.size_bytes();
+  }
+  Require(total <= job.out_bytes, "the result", "have room for all the tables");
   return job;
 }
 

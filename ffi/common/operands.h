@@ -1,5 +1,5 @@
-// Turns a call's buffers into jobs, with the checks of buffers.h. Each function's definition names
-// its operands and results in order.
+// Each function here checks one kernel's call and returns its job. The function's definition names
+// the kernel's operands and results, in order.
 #pragma once
 
 #include "ffi/common/feature_job.h"
@@ -35,23 +35,33 @@ StackJob MakeStackJob(const Frame& f);
 // These are in run_operands.cc.
 SortJob MakeSortJob(const Frame& f);
 CoalesceJob MakeCoalesceJob(const Frame& f);
-RunJob AsRunJob(Action action, const Frame& f);
+RunJob AsRunJob(const Frame& f, Action action, size_t num_tables, int64_t num_constants);
+
 template <Action kAction>
 RunJob MakeRunJob(const Frame& f) {
-  return AsRunJob(kAction, f);
+  constexpr int kCount = kAction == Action::kAdd ? 1 : 0;  // of tables, and of constants
+  return AsRunJob(f, kAction, kCount, kCount);
 }
-RowwiseJob MakeRowwiseJob(const Frame& f);
+
+template <int kRule>
+RunJob MakeStepJob(const Frame& f) {
+  using Rule = RuleAt<kRule>;
+  const Action action = Rule::kPer == Per::kRow ? Action::kRowStep : Action::kElementStep;
+  RunJob job = AsRunJob(f, action, Rule::kStates, sizeof(Rule) / sizeof(float));
+  job.rule = kRule;
+  return job;
+}
 
 // These are in vocabulary_operands.cc.
 FindJob MakeFindJob(const Frame& f);
 InsertJob MakeInsertJob(const Frame& f);
 
-// This is in id_check.cc. The operands are the ids, the offsets and the heights of each lookup, and
-// then an optional vector with the number of each one's shard.
+// This is in id_check.cc. The operands are the ids, offsets and heights of each lookup in turn, and
+// then an optional vector with each lookup's shard number.
 CheckJob MakeCheckJob(const Frame& f);
 
-// Where read_barrier writes its 1. XLA cannot know that the kernel ignores its operands, and so
-// runs it after all of them.
+// Returns where read_barrier writes its 1. The kernel ignores its operands, but XLA cannot know
+// that, and so runs it only after they have all been computed.
 float* ResultOfReadBarrier(const Frame& f);
 
 }  // namespace embag

@@ -17,14 +17,15 @@ EMBAG_INLINE Bits Scramble(Bits bits) {
   return bits ^ (bits >> 16);
 }
 
-// Random bits that depend only on a seed and a counter, and so not on the order of work.
+// Returns random bits that depend only on the seed and the counter, and not on the order of work.
 template <typename Bits>
 EMBAG_INLINE Bits Draw(uint32_t seed, Bits counter) {
   return Scramble(seed + (counter + 1u) * 0x9e3779b9u);
 }
 
-// The bits of one of the two 16-bit neighbours of old + step, chosen so that the expected value is
-// that sum. A back end supplies the conversions between Floats and Bits (uint32):
+// Rounds old + step up or down to a 16-bit float, at random, so that the expected result is the
+// exact sum. Returns the result's bits. Each back end supplies the conversions between Floats and
+// Bits (uint32):
 //
 //   Round(floats)   the bits of the nearest 16-bit value     Decode(bits)   that value
 //   BitsOf(floats)  the bits of a float32                    FloatOf(bits)  that float32

@@ -1,14 +1,16 @@
-// The operations on row-sparse gradients. jax_embag/_formats/gradients.py has their Python forms.
+// The jobs on row-sparse gradients. jax_embag/_formats/gradients.py has the same data in Python.
 #pragma once
 
 #include <cstdint>
 
 #include "ffi/common/jobs.h"
+#include "ffi/common/optimizer_rules.h"
 
 namespace embag {
 
-// Entry i stands for weights[i] * values[bag_ids[i]], or for zeros if its bag lies outside the
-// values. For max, it adds only the columns in which argmax[bag_ids[i]] equals position_in_bag[i].
+// The terms of a gradient, one for each id of the lookup. Entry i stands for weights[i] *
+// values[bag_ids[i]], or for zeros if bag_ids[i] is not a row of the values. For max, it adds only
+// the columns in which argmax[bag_ids[i]] equals position_in_bag[i].
 struct Entries {
   int64_t size = 0;
   int32_t* bag_ids = nullptr;
@@ -16,9 +18,10 @@ struct Entries {
   int32_t* position_in_bag = nullptr;  // or null
 };
 
-// Entries sorted by the row that they add to, with a run for each row. Run i adds its entries' sum,
-// times the scale and run_scales[i], to row rows[i]. The rows rise, so no two runs share one. No
-// value here is trusted as an address.
+// Entries sorted by the table row that they add to. The entries of one row are a run. Run i adds
+// its entries' sum, times scale and run_scales[i], to row rows[i]. For the ids [4, 1, 4], rows
+// starts with [1, 4] and offsets with [0, 1, 3]. No two runs share a row. The arrays may be
+// corrupt, so kernels check each value before they use it as an index.
 struct SortedGrad {
   int64_t capacity = 0;
   int32_t* count = nullptr;  // how many of the runs are in use
@@ -46,8 +49,9 @@ struct SortedGrad {
   }
 };
 
-// Writes a gradient's entry for the id at `position`, with its bag's divisor folded into
-// its weight. With a zero divisor it gets no bag, and adds nothing even to an infinite cotangent.
+// Writes out's entry number `entry` for the id at `position`, dividing its weight by its bag's
+// divisor. If that divisor is zero the entry gets the bag -1, so that it adds nothing even where
+// the cotangent is infinite.
 template <typename Sum>
 EMBAG_INLINE void WriteEntry(const GradientJob& job, int64_t position, int64_t bag,
                              const Entries& out, int64_t entry) {
@@ -58,15 +62,15 @@ EMBAG_INLINE void WriteEntry(const GradientJob& job, int64_t position, int64_t b
   if (out.position_in_bag) out.position_in_bag[entry] = position - job.bags.Begin(bag);
 }
 
-// Lists an entry for each id. One that is not valid gets the key 0. Past the closing offset it also
-// gets no bag, and zeros for the rest.
+// Lists an entry and a key for each id. The key is the id plus one, or 0 if the id is not valid. A
+// position past the closing offset gets the key 0, the bag -1, and zeros in the other arrays.
 struct EntriesJob {
   GradientJob gradient;  // only the bags, the weights, the divisors and their type
   uint32_t* keys = nullptr;
   Entries out;
 };
 
-// Groups entries into runs, in their order. Unused runs get the row num_rows and no entries.
+// Sorts entries into runs, stably. Unused runs get the row num_rows and no entries.
 struct SortJob {
   const uint32_t* keys = nullptr;  // each entry's row plus one; 0 for an entry that is dropped
   Entries entries;
@@ -75,7 +79,7 @@ struct SortJob {
   SortedGrad out;  // without values, argmax and scales
 };
 
-// Sums each touched row's entries, for a table so short that all its rows can be stored.
+// Sums each touched row's entries without a sort, for a table with no more rows than entries.
 struct CoalesceJob {
   const uint32_t* keys = nullptr;  // as in a SortJob
   Entries entries;                 // without positions
@@ -84,31 +88,22 @@ struct CoalesceJob {
 };
 
 enum class Action : uint8_t {
-  kNorms,    // out[run] = the 2-norm of its sum, unscaled
-  kSums,     // out[run] = its scaled sum
-  kAdd,      // tables[0][row] += the scaled sum + constants[0] * tables[0][row]
-  kAdagrad,  // out[run] = the step of a rule that moves its state in `tables`
-  kAdam,
+  kNorms,        // out[run] = the 2-norm of the run's sum, unscaled
+  kSums,         // out[run] = the run's scaled sum
+  kAdd,          // tables[0][row] += the scaled sum + constants[0] * tables[0][row]
+  kElementStep,  // out[run] = the step that a rule makes of the scaled sum
+  kRowStep,      // out[run] = the factor that a rule makes of scale * values[run], which is a norm
 };
 
 struct RunJob {
   Action action = Action::kNorms;
+  int rule = 0;  // for a step, the rule's number in optimizer_rules.h
   SortedGrad runs;
-  DenseView out;  // zeros for unused runs
-  DenseView tables[2];
+  DenseView out;                      // a row for each run; zeros for unused runs
+  DenseView tables[kMaxStates];       // changed in place: kAdd's table, or a rule's states
   const void* constants = nullptr;    // of the values' type; optional for kAdd
   const uint32_t* seed = nullptr;     // if given, kAdd rounds to 16-bit types stochastically
-  const void* value_norms = nullptr;  // if given, kNorms need not read the row of a single entry
-};
-
-// Row-wise Adagrad, from the norms of the runs' sums. It adds each run's mean square to its row's
-// total, and replaces its norm with the factor that its sum is scaled by. An unused run gets zero.
-struct RowwiseJob {
-  SortedGrad runs;  // only the count, the rows and the scale
-  void* norms = nullptr;
-  int64_t width = 0;
-  const void* eps = nullptr;
-  DenseView totals;
+  const void* value_norms = nullptr;  // the norms of the values' rows, or null; see cpu/ops/runs.cc
 };
 
 }  // namespace embag

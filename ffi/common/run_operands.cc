@@ -1,5 +1,4 @@
 #include "ffi/common/operands.h"
-#include "ffi/common/optimizer_rules.h"
 
 namespace embag {
 namespace {
@@ -8,6 +7,13 @@ Float AsAccumulationType(Buffer buffer, const char* name) {
   const Float type = FloatType(buffer, name);
   Require(SizeOf(type) >= 4, name, "be float32 or float64");
   return type;
+}
+
+DenseView AsValues(Buffer buffer) {
+  AsAccumulationType(buffer, "the values");
+  const DenseView values = AsDenseView(buffer, "the values");
+  Require(values.rows <= kMaxIds, "the values", "have at most 2^31 - 2 rows");
+  return values;
 }
 
 SortedGrad AsRowList(Buffer count, Buffer rows) {
@@ -31,7 +37,7 @@ Entries AsEntries(Buffer bag_ids, Buffer weights, Buffer position_in_bag, Float 
   return entries;
 }
 
-// The six arrays that the sort writes, and that every kernel on runs starts with.
+// The six arrays that the sort writes.
 SortedGrad AsSortedEntries(const std::array<Buffer, 6>& buffers, Float type) {
   const auto [count, rows, offsets, bag_ids, weights, position_in_bag] = buffers;
   SortedGrad runs = AsRowList(count, rows);
@@ -40,18 +46,21 @@ SortedGrad AsSortedEntries(const std::array<Buffer, 6>& buffers, Float type) {
   return runs;
 }
 
-SortedGrad AsSortedGrad(const std::array<Buffer, 6>& sorted, Buffer values, Buffer argmax,
-                        Buffer scale, Buffer run_scales) {
-  const Float type = AsAccumulationType(values, "the values");
-  SortedGrad runs = AsSortedEntries(sorted, type);
-  runs.values = AsDenseView(values, "the values");
-  Require(runs.values.rows <= kMaxIds, "the values", "have at most 2^31 - 2 rows");
-  Require(runs.offsets || runs.values.rows == runs.capacity, "the values",
+// The ten arrays that every kernel on runs starts with.
+SortedGrad AsSortedGrad(const Frame& f) {
+  const auto [count, rows, offsets, bag_ids, weights, position_in_bag, values_buffer, argmax, scale,
+              run_scales] = f.Operands<10>();
+  const DenseView values = AsValues(values_buffer);
+  SortedGrad runs =
+      AsSortedEntries({count, rows, offsets, bag_ids, weights, position_in_bag}, values.type);
+  runs.values = values;
+  Require(runs.offsets || values.rows == runs.capacity, "the values",
           "have a row for each run when there are no offsets");
-  if (runs.entries.position_in_bag && Size(values) > 0)
-    runs.argmax = AsInt32(argmax, "the argmax", Size(values));
-  runs.scale = AsOptionalFloats(scale, "the scale", 1, type);
-  runs.run_scales = AsOptionalFloats(run_scales, "the runs' scales", runs.capacity, type);
+  if (runs.entries.position_in_bag && Size(values_buffer) > 0) {
+    runs.argmax = AsInt32(argmax, "the argmax", Size(values_buffer));
+  }
+  runs.scale = AsOptionalFloats(scale, "the scale", 1, values.type);
+  runs.run_scales = AsOptionalFloats(run_scales, "the runs' scales", runs.capacity, values.type);
   return runs;
 }
 
@@ -78,12 +87,11 @@ SortJob MakeSortJob(const Frame& f) {
 CoalesceJob MakeCoalesceJob(const Frame& f) {
   const auto [keys, bag_ids, weights, no_positions, values, count, rows, sums] = f.Expect<5, 3>();
   CoalesceJob job;
-  const Float type = AsAccumulationType(values, "the values");
+  job.values = AsValues(values);
+  const Float type = job.values.type;
   Require(Size(no_positions) == 0, "the positions", "be absent");
   job.entries = AsEntries(bag_ids, weights, no_positions, type);
   job.keys = AsUint32(keys, "the keys", job.entries.size);
-  job.values = AsDenseView(values, "the values");
-  Require(job.values.rows <= kMaxIds, "the values", "have at most 2^31 - 2 rows");
   job.out = AsRowList(count, rows);
   const DenseView& out = job.out.values = AsDenseView(sums, "the sums");
   Require(out.type == type && out.rows == job.out.capacity && out.width == job.values.width,
@@ -93,27 +101,27 @@ CoalesceJob MakeCoalesceJob(const Frame& f) {
   return job;
 }
 
-RunJob AsRunJob(Action action, const Frame& f) {
-  const bool adds = action == Action::kAdd, is_adam = action == Action::kAdam;
-  const size_t tables = is_adam ? 2 : adds || action == Action::kAdagrad;
-  f.Check(12 + tables, tables + !adds, {12, tables});
-  // The tables follow these operands. They are the first results, and `out` is the last.
-  const auto [count, rows, offsets, bag_ids, weights, position_in_bag, values_buffer, argmax, scale,
-              run_scales, constants, seed] = f.Operands<12>();
+// The operands are the gradient, the constants, the seed and the tables. The results are the
+// tables, changed in place, and then `out`, which kAdd lacks.
+RunJob AsRunJob(const Frame& f, Action action, size_t num_tables, int64_t num_constants) {
+  constexpr size_t kFirstTable = 12;
+  const bool adds = action == Action::kAdd;
+  f.Check(kFirstTable + num_tables, num_tables + !adds, {kFirstTable, num_tables});
+  const Buffer constants = f.in[kFirstTable - 2], seed = f.in[kFirstTable - 1];
   RunJob job;
   job.action = action;
-  job.runs = AsSortedGrad({count, rows, offsets, bag_ids, weights, position_in_bag}, values_buffer,
-                          argmax, scale, run_scales);
+  job.runs = AsSortedGrad(f);
   const DenseView& values = job.runs.values;
   Require(job.runs.scale || action == Action::kNorms, "the scale", "be given");
-
-  // With char fields, a rule's size is its number of constants. kAdd has one, as Adagrad does.
-  const int64_t num_constants = is_adam ? sizeof(AdamRule<char>) : sizeof(AdagradRule<char>);
+  if (action == Action::kRowStep) {
+    Require(!job.runs.offsets && !job.runs.run_scales && values.width == 1, "the gradient",
+            "be one column of norms, without offsets or the runs' scales");
+  }
   job.constants = AsOptionalFloats(constants, "the constants", num_constants, values.type);
-  Require(job.constants || adds || tables == 0, "the constants", "be given");
+  Require(job.constants || adds || num_constants == 0, "the constants", "be given");
   if (Size(seed) > 0) job.seed = AsUint32(seed, "the seed", 1);
 
-  for (size_t i = 0; i < tables; ++i) {
+  for (size_t i = 0; i < num_tables; ++i) {
     const DenseView& table = job.tables[i] = AsTable(f.out[i], "a table", values.width);
     Require(table.rows == job.tables[0].rows && (table.rows == 0 || table.width == values.width),
             "a table", "be as high as the others and as wide as the values");
@@ -127,23 +135,6 @@ RunJob AsRunJob(Action action, const Frame& f) {
   Require(job.out.type == values.type && job.out.rows == job.runs.capacity &&
               (job.out.rows == 0 || job.out.width == width),
           "the result", "have a row for each run, of the values' type");
-  return job;
-}
-
-RowwiseJob MakeRowwiseJob(const Frame& f) {
-  const auto [count, rows, scale, eps, width, old_totals, old_norms, totals, norms] =
-      f.Expect<7, 2>({5, 2});
-  RowwiseJob job;
-  job.runs = AsRowList(count, rows);
-  const Float type = AsAccumulationType(totals, "the totals");
-  job.totals = AsTable(totals, "the totals", 1);
-  Require(Size(totals) == job.totals.rows, "the totals", "be one for each row");
-  job.width = AsHeight(width);
-  job.runs.scale = AsOptionalFloats(scale, "the scale", 1, type);
-  job.eps = AsOptionalFloats(eps, "eps", 1, type);
-  Require(job.runs.scale && job.eps, "the scale and eps", "be given");
-  job.norms = AsOptionalFloats(norms, "the norms", job.runs.capacity, type);
-  Require(job.runs.capacity == 0 || job.norms, "the norms", "have an element for each run");
   return job;
 }
 

@@ -3,8 +3,9 @@
 
 #include <cstdint>
 
-// Code that is compiled once per instruction set may only share functions that leave no
-// out-of-line copy: the linker could otherwise pick an AVX-512 copy for every caller.
+// Marks a function that kernels may share. The CPU's kernels are compiled once per instruction set,
+// so a shared function must leave no out-of-line copy: the linker could otherwise pick its AVX-512
+// copy for every caller.
 #ifdef __CUDACC__
 #define EMBAG_INLINE __host__ __device__ __forceinline__
 #else
@@ -25,16 +26,17 @@ struct BFloat16 {
   uint16_t bits;
 };
 
-// A byte of a quantized row. The row has a code of kBits for each column, from the low bits up, and
-// then its scale and its offset: float32 for 8 bits, and float16 for fewer. A column's value is
-// code * scale + offset. With kAnyBits, the table's type says how many bits there are.
+// The element type of a quantized table: one byte of a row. A row has a code of kBits for each
+// column, packed from the low bits up, and then a scale and an offset: float32 for 8 bits, and
+// float16 for fewer. A column's value is code * scale + offset. With kAnyBits, the number of bits
+// comes from the table's Float type at run time.
 template <int kBits>
 struct Codes {
   uint8_t byte;
 };
 inline constexpr int kAnyBits = 0;
 
-// Only a table that is read may have one of the quantized types.
+// An element type. The quantized types, kQ8 to kQ2, occur only in tables that are not written.
 enum class Float : uint8_t { kF16, kBF16, kF32, kF64, kQ8, kQ4, kQ2 };
 
 // The bits of a code, or 0 for a type that is not quantized.
@@ -54,7 +56,8 @@ struct DenseView {
   Float type = Float::kF32;
   int64_t rows = 0;
   int64_t width = 0;
-  // In elements, and above the width in a view of some of the columns. For codes it is in bytes.
+  // The distance between rows: in elements, or in bytes for a quantized table. It exceeds the width
+  // in a view of some of a matrix's columns.
   int64_t stride = width;
 
   EMBAG_INLINE int64_t RowBytes() const {
@@ -69,8 +72,9 @@ struct DenseView {
   }
 };
 
-// A batch of bags, as the index arrays of a CSR matrix. An id is valid if it names a row of the
-// table and is not padding. It is bad if it lies outside the table and is not padding.
+// A batch of bags, as the index arrays of a CSR matrix: bag b holds the ids at positions offsets[b]
+// to offsets[b + 1] - 1. An id is "valid" if it names a row of the table and is not padding. It is
+// "bad" if it lies outside the table and is not padding.
 struct BagCSR {
   const void* ids = nullptr;
   bool wide_ids = false;  // int64 rather than int32
@@ -81,8 +85,8 @@ struct BagCSR {
   int64_t num_rows = 0;
   bool has_padding = false;
   int64_t padding = -1;  // may lie outside the table; -1 when has_padding is false
-  // Whether a kernel made the offsets. CUDA then skips their check, which its memory safety does
-  // not depend on.
+  // True if one of our kernels made the offsets. CUDA then skips checking them, and stays inside
+  // its arrays even if they are bad. The CPU always checks them.
   bool offsets_checked = false;
 
   EMBAG_INLINE int64_t Begin(int64_t bag) const { return offsets ? offsets[bag] : bag * bag_size; }
@@ -101,8 +105,8 @@ struct BagCSR {
   }
 };
 
-// Binary search: the first number from 0 to `count` for which `reached` holds. It must hold for all
-// the later ones too. `count` is at most kMaxIds.
+// Binary search: returns the first i below `count` for which reached(i) is true, or else `count`.
+// Once true, `reached` must stay true for every larger i. `count` is at most kMaxIds.
 template <typename Predicate>
 EMBAG_INLINE int64_t FirstOf(int64_t count, Predicate reached) {
   uint32_t low = 0, high = count;

@@ -1,5 +1,5 @@
-// A vocabulary's arrays, and the calls on them. jax_embag/_primitives/key_index.py and
-// insert_keys.py define their layout and their rules, which checkpoints depend on.
+// The jobs on a vocabulary. jax_embag/_primitives/key_index.py and insert_keys.py describe its
+// arrays. Checkpoints hold those arrays, so their layout must not change.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,7 @@ struct Key {
   EMBAG_INLINE uint64_t Value() const { return uint64_t{high} << 32 | low; }
 };
 
-// A power of two of buckets, each of kBucketSlots slots.
+// A hash table's buckets, each of kBucketSlots slots. The number of buckets is a power of two.
 struct Buckets {
   uint32_t* slots = nullptr;
   uint32_t mask = 0;  // the number of buckets, less one
@@ -29,9 +29,9 @@ struct Buckets {
   }
 };
 
-// rows[i] = the row of raw[i], or -1. No slot of the index is trusted as an address.
+// rows[i] = the row of the key raw[i], or -1. A row read from the index is checked before its use.
 struct FindJob {
-  Key* keys = nullptr;  // of each row
+  Key* keys = nullptr;  // the key of each row
   uint32_t num_rows = 0;
   Buckets index;
   const Key* raw = nullptr;
@@ -39,17 +39,18 @@ struct FindJob {
   int32_t* rows = nullptr;
 };
 
-// The same for the first `used` ids, after new keys have been given rows, in place.
+// Gives rows to the new keys among the first `used` of find.raw, in place, and then fills find.rows
+// as a FindJob does.
 struct InsertJob {
   FindJob find;
   const int32_t* used = nullptr;
   uint32_t* last_used = nullptr;  // the clock of the last call that named each row
-  int32_t* free_rows = nullptr;   // a stack
-  Buckets counts;
-  uint32_t* clock = nullptr;
-  uint32_t* hand = nullptr;
+  int32_t* free_rows = nullptr;   // a stack of num_free rows
+  Buckets counts;                 // how often keys without a row have been seen
+  uint32_t* clock = nullptr;      // the number of calls so far
+  uint32_t* hand = nullptr;       // where the next search for rows to evict starts
   uint32_t* num_free = nullptr;
-  int32_t* new_rows = nullptr;  // one for each id
+  int32_t* new_rows = nullptr;  // the row given out at a new key's first position; -1 elsewhere
   uint32_t min_count = 1;
   bool evicts = false;
 };

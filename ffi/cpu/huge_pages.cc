@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cstring>
 #include <fstream>
 #include <mutex>
 #include <string>
@@ -21,15 +20,16 @@ using Clock = std::chrono::steady_clock;
 
 // A table starts to move once kernels have spent this long on it, so a short program pays nothing.
 constexpr std::chrono::milliseconds kFirstWait{20};
-// After this much more it is tried again, in case a new table has taken its address.
+// A table that could not be moved, or has been, is tried again after this much more time in
+// kernels. A new table may have taken its address.
 constexpr std::chrono::milliseconds kNextWait{100};
-// Linux does not say whether a page was huge already, so a sweep may have been for nothing. It is
-// followed by this much more for each page, which keeps such sweeps to a small share of the time.
+// A sweep moves each of a table's pages once. Linux does not say whether a page was already huge,
+// so a sweep may be wasted. The next one waits this much longer per page, which limits the waste.
 constexpr std::chrono::milliseconds kWaitPerPage{4};
 
 std::atomic<bool> huge_pages{true};
 
-// The whole huge pages inside an array.
+// The addresses [first, last) of the huge pages that lie entirely inside an array.
 struct Span {
   uintptr_t first = 0;
   uintptr_t last = 0;
@@ -49,14 +49,14 @@ void Advise(Span span, int advice) {
 
 void Prefer(Span span) { Advise(span, MADV_HUGEPAGE); }
 
-// Whether every small page in a huge one is resident, anonymous, and mapped by this process alone.
-// Moving any other would read a file in, fill a hole, or copy what a forked process shares.
-bool IsOwnMemory(uintptr_t page) {
+// Whether every small page inside a huge one is resident, anonymous, and mapped by this process
+// alone. Moving any other page would read in a file, fill a hole, or copy what a fork shares.
+bool IsMovable(uintptr_t page) {
   // The bits of an entry, as proc_pid_pagemap(5) lists them.
   constexpr uint64_t kPresent = 1ull << 63, kFileOrShared = 1ull << 61, kExclusive = 1ull << 56;
   std::array<uint64_t, kHugePageBytes / 4096> entries;
   const int64_t small_bytes = sysconf(_SC_PAGESIZE), count = kHugePageBytes / small_bytes;
-  // A descriptor that stayed open would describe the parent after a fork.
+  // The file is opened each time, because after a fork an old descriptor would describe the parent.
   const int file = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
   if (file < 0) return false;
   const int64_t wanted = count * sizeof(uint64_t);
@@ -69,7 +69,7 @@ bool IsOwnMemory(uintptr_t page) {
 
 void Move(uintptr_t page) {
   constexpr int kCollapse = 25;  // MADV_COLLAPSE, which headers before Linux 6.1 lack
-  if (IsOwnMemory(page)) Advise({page, page + kHugePageBytes}, kCollapse);
+  if (IsMovable(page)) Advise({page, page + kHugePageBytes}, kCollapse);
 }
 
 // MADV_COLLAPSE would override a system that has turned huge pages off.
@@ -80,14 +80,15 @@ bool SystemAllowsMoves() {
 }
 #else
 void Prefer(Span) {}
-bool IsOwnMemory(uintptr_t) { return false; }
+bool IsMovable(uintptr_t) { return false; }
 void Move(uintptr_t) {}
 bool SystemAllowsMoves() { return false; }
 #endif
 
 const bool kMayMove = SystemAllowsMoves();
 
-// The time that kernels have spent on one table, less the time that its moves have taken.
+// One table's budget for moves. `credit` is the time spent in its visits, less the time spent on
+// its moves and its waits. Pages move only while it is positive.
 struct Account {
   Span pages;
   uintptr_t next = 0;  // the sweep's next page, or `pages.last` between sweeps
@@ -95,15 +96,14 @@ struct Account {
   Clock::time_point last_visit;
 };
 
-// One set of a set-associative cache of accounts, which evicts the one that was used least
-// recently.
+// One set of a set-associative cache of accounts. A new table evicts the least recently visited.
 struct AccountSet {
   std::mutex mutex;
   std::array<Account, 16> accounts;
 
   Account& For(Span pages) {
-    for (Account& own : accounts) {
-      if (own.pages.first == pages.first && own.pages.last == pages.last) return own;
+    for (Account& account : accounts) {
+      if (account.pages.first == pages.first && account.pages.last == pages.last) return account;
     }
     const auto older = [](const Account& a, const Account& b) {
       return a.last_visit < b.last_visit;
@@ -122,15 +122,6 @@ void AdviseHugePages(void* data, int64_t bytes) {
   if (pages.first < pages.last) Prefer(pages);
 }
 
-void ClearUnused(void* data, int64_t bytes) {
-  static constexpr char kZeros[4096] = {};
-  for (int64_t done = 0; done < bytes; done += sizeof kZeros) {
-    char* block = static_cast<char*>(data) + done;
-    const size_t size = std::min<int64_t>(bytes - done, sizeof kZeros);
-    if (std::memcmp(block, kZeros, size) != 0) std::memset(block, 0, size);
-  }
-}
-
 TableVisit::TableVisit(const DenseView& table) : table_(table), start_(Clock::now()) {}
 
 TableVisit::~TableVisit() {
@@ -146,7 +137,7 @@ TableVisit::~TableVisit() {
   if (account.credit.count() > 0 && account.next == pages.last) {
     // A sweep starts only if one page, which the clock picks at random, may be moved.
     const uint64_t ticks = start_.time_since_epoch() / std::chrono::microseconds(1);
-    if (IsOwnMemory(pages.first + ticks % count * kHugePageBytes)) {
+    if (IsMovable(pages.first + ticks % count * kHugePageBytes)) {
       account.next = pages.first;
     } else {
       account.credit = -kNextWait;

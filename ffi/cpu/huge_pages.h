@@ -1,5 +1,5 @@
-// Advice to the operating system about large arrays. Off Linux, or where it is refused, only
-// speed is lost.
+// Asks Linux to put large arrays on huge pages. On other systems, or if Linux refuses, the kernels
+// are only slower.
 #pragma once
 
 #include <algorithm>
@@ -16,8 +16,8 @@ inline constexpr int64_t kHugePageBytes = 2 << 20;
 // costs, and a huge page takes one where small pages take 512.
 void AdviseHugePages(void* data, int64_t bytes);
 
-// The huge pages that a fresh result lies in, which this asks for. Make each of them one task, so
-// that no two threads wait on the same fault.
+// Asks for huge pages for a fresh result, and divides the result at their borders. Make each page
+// one task, so that no two threads wait on the same page fault.
 class HugePages {
  public:
   HugePages(void* data, int64_t bytes)
@@ -37,18 +37,14 @@ class HugePages {
  private:
   char* data_;
   int64_t bytes_;
-  int64_t lead_;
+  int64_t lead_;  // the bytes between the start of the first page and the data
 };
 
-// Clears the unused rows of a result, and writes only where they are not zero already. Fresh memory
-// then stays on the system's shared page of zeros, which saves a page of real memory and its fault.
-void ClearUnused(void* data, int64_t bytes);
-
-// Lives while scattered rows of a table are read or written. On small pages each such row costs a
-// walk of the page tables, which can take as long as the row itself. A table that keeps being
-// visited is therefore moved to huge pages, a few at the end of each visit. The moves never take
-// more time than the table's visits have, but for one page. Only memory that is resident, private
-// and anonymous is moved.
+// Create one for as long as scattered rows of a table are read or written. On small pages each such
+// row costs a walk of the page tables, which can take as long as reading the row. So a table that
+// keeps being visited is moved to huge pages, a few pages in each destructor. The moves never take
+// more time than the visits have taken, give or take one page. Only memory that is resident,
+// private and anonymous is moved.
 class TableVisit {
  public:
   explicit TableVisit(const DenseView& table);

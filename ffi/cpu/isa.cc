@@ -18,6 +18,7 @@ struct Isa {
 std::vector<Isa> Detect() {
   std::vector<Isa> isas{{"generic", &generic::kKernels}};
 #ifdef EMBAG_HAS_AVX2
+  __builtin_cpu_init();  // This runs as a static initializer, perhaps before the compiler's own.
   // __builtin_cpu_supports also asks whether the system saves the registers. Older Clangs do not
   // know F16C by name.
   unsigned eax, ebx, ecx, edx;
@@ -37,32 +38,25 @@ std::vector<Isa> Detect() {
   return isas;
 }
 
-const std::vector<Isa>& Available() {
-  // Never freed, because XLA's threads may still run a kernel while the process exits.
-  static const auto* isas = new std::vector<Isa>(Detect());
-  return *isas;
-}
-
-std::atomic<const Isa*>& Active() {
-  static std::atomic<const Isa*> active{&Available().back()};
-  return active;
-}
+// Never freed, because XLA's threads may still run a kernel while the process exits.
+const std::vector<Isa>& available = *new std::vector<Isa>(Detect());
+std::atomic<const Isa*> active{&available.back()};
 
 }  // namespace
 
 std::vector<std::string> AvailableIsas() {
   std::vector<std::string> names;
-  for (const Isa& isa : Available()) names.push_back(isa.name);
+  for (const Isa& isa : available) names.push_back(isa.name);
   return names;
 }
 
-std::string ActiveIsa() { return Active().load()->name; }
+std::string ActiveIsa() { return active.load()->name; }
 
-const Kernels& ActiveKernels() { return *Active().load()->kernels; }
+const Kernels& ActiveKernels() { return *active.load()->kernels; }
 
 void SelectIsa(const std::string& name) {
-  for (const Isa& isa : Available()) {
-    if (name == isa.name) return Active().store(&isa);
+  for (const Isa& isa : available) {
+    if (name == isa.name) return active.store(&isa);
   }
   throw std::invalid_argument("this processor cannot run the instruction set " + name);
 }

@@ -8,7 +8,7 @@
 
 namespace embag {
 
-// Those that this processor can run, slowest first. The last is in use until SelectIsa is called.
+// The sets that this processor can run, slowest first. The last is active by default.
 std::vector<std::string> AvailableIsas();
 std::string ActiveIsa();
 const Kernels& ActiveKernels();

@@ -29,9 +29,10 @@ class KeyIndex {
     return buckets_.At(second ? hash ^ ((hash >> 32) | 1) : hash);
   }
 
+  // What a slot holds: a tag from the key's hash in the high bits, and the row plus one below.
   EMBAG_INLINE uint32_t Entry(uint64_t hash, uint32_t row) const { return Tag(hash) | (row + 1); }
 
-  // The key's row, or -1.
+  // Returns the key's row, or -1.
   EMBAG_INLINE int32_t Find(Key key, uint64_t hash) const {
     for (int second = 0; second < 2; ++second) {
       const uint32_t* bucket = Bucket(hash, second);
@@ -49,7 +50,7 @@ class KeyIndex {
   EMBAG_INLINE uint32_t Tag(uint64_t hash) const { return (hash >> 32) & tag_mask_; }
 
  private:
-  // It is past the rows if the slot is empty or has another tag.
+  // Returns the row that a slot holds, or num_rows_ or more if it is empty or has another tag.
   EMBAG_INLINE uint32_t RowIn(uint32_t slot, uint64_t hash) const { return (slot ^ Tag(hash)) - 1; }
 
   const Key* keys_;

@@ -48,14 +48,15 @@ class Batch {
     }
   }
 
-  // Whether subnormals are flushed is set per thread, and must not decide a result's bits.
+  // A pool thread's entry point. It takes on the caller's floating-point environment, because each
+  // thread has its own setting for flushing subnormals, and results must not depend on the thread.
   void Help() {
     if (next_ >= count_) return;
-    std::fenv_t own;
-    std::fegetenv(&own);
+    std::fenv_t saved;
+    std::fegetenv(&saved);
     std::fesetenv(&environment_);
     Work();
-    std::fesetenv(&own);
+    std::fesetenv(&saved);
   }
 
   void Wait() {

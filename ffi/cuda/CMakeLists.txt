@@ -41,7 +41,7 @@ if(EXISTS "${packaged_libraries}/libcudart_static.a")
   link_directories("${packaged_libraries}")
 endif()
 
-# nvcc refuses a C++ compiler that is newer than it knows. That must not cost the CPU's kernels.
+# nvcc refuses a C++ compiler that is newer than it knows. AUTO then builds only the CPU's kernels.
 if(wanted STREQUAL AUTO AND NOT CMAKE_CUDA_COMPILER)
   set(ENV{CUDACXX} "${nvcc}")
   include(CheckLanguage)
@@ -85,10 +85,10 @@ if(JAX_EMBAG_CUDA_REPORT)
     --resource-usage --keep "--keep-dir=${JAX_EMBAG_CUDA_REPORT}")
 endif()
 
-nanobind_add_module(_cuda NB_SUPPRESS_WARNINGS handlers.cc mailbox.cc module.cc)
+nanobind_add_module(_cuda NB_SUPPRESS_WARNINGS handlers.cc mailbox.cc)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(_cuda PRIVATE embag_cuda embag_operands)
-# With a runtime of its own, the module loads without a driver and beside any release of CUDA.
+# With the runtime linked in, the module loads without a driver and beside any release of CUDA.
 set_target_properties(_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
 target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS _cuda LIBRARY DESTINATION jax_embag)

@@ -26,7 +26,7 @@ def load_driver() -> ctypes.CDLL | None:
 
 
 def visible_gpus(driver: ctypes.CDLL) -> list[int]:
-    """Their distinct compute capabilities, as in [80, 90]."""
+    """The visible GPUs' distinct compute capabilities, as in [80, 90]."""
 
     def ask(function: str, *arguments: int) -> int:
         answer = ctypes.c_int()
@@ -43,7 +43,7 @@ def visible_gpus(driver: ctypes.CDLL) -> list[int]:
 
 
 def system_nvcc() -> str | None:
-    """The first that is new enough, on the PATH or in the toolkit's folder."""
+    """The first nvcc that is new enough, on the PATH or in the toolkit's folder."""
     homes = [*filter(None, map(os.environ.get, ("CUDA_PATH", "CUDA_HOME")))] or ["/usr/local/cuda"]
     for folder in (*os.get_exec_path(), *(f"{home}/bin" for home in homes)):
         if nvcc := shutil.which("nvcc", path=folder):
@@ -66,7 +66,7 @@ def toolkit_requirement() -> str:
 
 
 def packaged_nvcc() -> str | None:
-    """The one that `toolkit_requirement` installs. JAX installs an nvcc too, but without CUB."""
+    """The nvcc that `toolkit_requirement` installs. JAX installs an nvcc too, but without CUB."""
     try:
         importlib.metadata.distribution("nvidia-cuda-cccl")
         files = importlib.metadata.files("nvidia-cuda-nvcc") or []

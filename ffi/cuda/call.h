@@ -17,8 +17,9 @@ inline void Check(cudaError_t status, const char* action) {
 }
 
 // Work is only ever queued on the stream, so the host reads no operand and waits for nothing. The
-// scratch is a result of the call, which XLA keeps until that work is done. A copy of a Call hands
-// out the same memory again, for work that is queued after the original's users.
+// scratch is a result of the call, which XLA keeps until that work is done. Take hands it out piece
+// by piece. To free pieces again, take them from a copy of the Call: the original then reuses that
+// memory, which is safe because the stream runs its work in order.
 class Call {
  public:
   static constexpr int64_t kAlignment = 256;

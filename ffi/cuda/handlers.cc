@@ -1,7 +1,12 @@
-#include "ffi/cuda/handlers.h"
+// The module jax_embag._cuda: an XLA FFI handler for each kernel, and the scratch that each needs.
+// A handler takes the same operands and attributes as on the CPU, and its last result is scratch.
+// Importing the module makes no CUDA call.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
 
 #include "ffi/common/operands.h"
 #include "ffi/cuda/ops/ops.h"
+#include "ffi/cuda/scratch.h"
 
 namespace embag::cuda {
 namespace {
@@ -17,48 +22,59 @@ ffi::Error Run(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets 
   });
 }
 
-// A handler's launches depend only on its buffers' shapes and addresses, so XLA may record them.
-template <auto kMakeJob, auto kOperation>
-Target MakeTarget(ScratchNeed scratch) {
-  XLA_FFI_DEFINE_HANDLER(kHandler, (Run<kMakeJob, kOperation>),
-                         ffi::Ffi::Bind()
-                             .Ctx<ffi::PlatformStream<cudaStream_t>>()
-                             .RemainingArgs()
-                             .RemainingRets()
-                             .Attrs(),
-                         {ffi::Traits::kCmdBufferCompatible});
-  return {kHandler, scratch};
-}
+// The handlers and their ScratchNeeds, by kernel name.
+struct Handlers {
+  nanobind::dict capsules;
+  nanobind::dict scratch;
+
+  // A handler's launches depend only on its buffers' shapes and addresses, so XLA may record them.
+  template <auto kMakeJob, auto kOperation>
+  void Add(const char* name, ScratchNeed need) {
+    XLA_FFI_DEFINE_HANDLER(kHandler, (Run<kMakeJob, kOperation>),
+                           ffi::Ffi::Bind()
+                               .Ctx<ffi::PlatformStream<cudaStream_t>>()
+                               .RemainingArgs()
+                               .RemainingRets()
+                               .Attrs(),
+                           {ffi::Traits::kCmdBufferCompatible});
+    capsules[name] = nanobind::capsule(reinterpret_cast<void*>(kHandler));
+    scratch[name] = nanobind::make_tuple(need.fixed_bytes, need.bytes_per_id, need.partial_rows);
+  }
+
+  template <int... kRule>
+  explicit Handlers(std::integer_sequence<int, kRule...>) {
+    Add<MakeSumJob, PoolSum>("pool", kForSums);
+    Add<MakeSumGradientJob, TableGradient>("pool_transpose", kForGradients);
+    Add<MakeRowDotJob, RowDot>("row_dot", kForBagIds);
+    Add<MakeMaxJob, PoolMax>("max_pool", kForMaxima);
+    Add<MakeMaxGradientJob, TableGradient>("scatter_argmax", kForGradients);
+    Add<MakeNormJob, IdNorms>("id_norms", kForNothing);
+    Add<MakeIdCountJob, IdCounts>("id_counts", kForCounting);
+    Add<MakeBagSizeJob, BagSizes>("bag_sizes", kForSums);
+    Add<MakeIdBagJob, IdBags>("id_bags", kForNothing);
+    Add<MakeCheckJob, CheckIds>("check_ids", kForNothing);
+    Add<MakePutJob, PutRows>("put_rows", kForNothing);
+    Add<MakeMultiTakeJob, MultiTake>("multi_take", kForNothing);
+    Add<MakeMultiTakeTransposeJob, MultiTakeTranspose>("multi_take_transpose", kForGradients);
+    Add<MakeFeatureJob, JoinFeatures>("join_features", kForJoining);
+    Add<MakeEntriesJob, ListEntries>("list_entries", kForNothing);
+    Add<MakeSortJob, SortEntries>("sort", kForSorting);
+    Add<MakeRunJob<Action::kNorms>, ConsumeRuns>("run_norms", kForSums);
+    Add<MakeRunJob<Action::kSums>, ConsumeRuns>("run_sums", kForSums);
+    Add<MakeRunJob<Action::kAdd>, ConsumeRuns>("add_runs", kForSums);
+    (Add<MakeStepJob<kRule>, ConsumeRuns>(RuleAt<kRule>::kName, kForSums), ...);
+    Add<ResultOfReadBarrier, WriteOne>("read_barrier", kForNothing);
+  }
+};
 
 }  // namespace
 
-std::map<std::string, Target> Targets() {
-  return {
-      {"pool", MakeTarget<MakeSumJob, PoolSum>(kForSums)},
-      {"pool_transpose", MakeTarget<MakeSumGradientJob, TableGradient>(kForGradients)},
-      {"row_dot", MakeTarget<MakeRowDotJob, RowDot>(kForBagIds)},
-      {"max_pool", MakeTarget<MakeMaxJob, PoolMax>(kForMaxima)},
-      {"scatter_argmax", MakeTarget<MakeMaxGradientJob, TableGradient>(kForGradients)},
-      {"id_norms", MakeTarget<MakeNormJob, IdNorms>(kForNothing)},
-      {"id_counts", MakeTarget<MakeIdCountJob, IdCounts>(kForCounting)},
-      {"bag_sizes", MakeTarget<MakeBagSizeJob, BagSizes>(kForSums)},
-      {"id_bags", MakeTarget<MakeIdBagJob, IdBags>(kForNothing)},
-      {"check_ids", MakeTarget<MakeCheckJob, CheckIds>(kForNothing)},
-      {"put_rows", MakeTarget<MakePutJob, PutRows>(kForNothing)},
-      {"multi_take", MakeTarget<MakeMultiTakeJob, MultiTake>(kForNothing)},
-      {"multi_take_transpose",
-       MakeTarget<MakeMultiTakeTransposeJob, MultiTakeTranspose>(kForGradients)},
-      {"join_features", MakeTarget<MakeFeatureJob, JoinFeatures>(kForJoining)},
-      {"list_entries", MakeTarget<MakeEntriesJob, ListEntries>(kForNothing)},
-      {"sort", MakeTarget<MakeSortJob, SortEntries>(kForSorting)},
-      {"run_norms", MakeTarget<MakeRunJob<Action::kNorms>, ConsumeRuns>(kForSums)},
-      {"run_sums", MakeTarget<MakeRunJob<Action::kSums>, ConsumeRuns>(kForSums)},
-      {"add_runs", MakeTarget<MakeRunJob<Action::kAdd>, ConsumeRuns>(kForSums)},
-      {"adagrad", MakeTarget<MakeRunJob<Action::kAdagrad>, ConsumeRuns>(kForSums)},
-      {"adam", MakeTarget<MakeRunJob<Action::kAdam>, ConsumeRuns>(kForSums)},
-      {"rowwise_adagrad", MakeTarget<MakeRowwiseJob, RowwiseAdagrad>(kForNothing)},
-      {"read_barrier", MakeTarget<ResultOfReadBarrier, WriteOne>(kForNothing)},
-  };
+NB_MODULE(_cuda, module) {
+  module.def("registrations", [] { return Handlers(kRuleNumbers).capsules; });
+  module.def("probe_device", ProbeDevice, nanobind::call_guard<nanobind::gil_scoped_release>());
+  module.attr("SCRATCH_NEEDS") = Handlers(kRuleNumbers).scratch;
+  module.attr("PIECE") = kPiece;
+  module.attr("BYTES_PER_SLOT") = kBytesPerSlot;
 }
 
 }  // namespace embag::cuda

@@ -17,8 +17,9 @@ namespace {
 constexpr int kMailboxes = 32;
 constexpr size_t kBytes = kMailboxes * sizeof(Mailbox);
 
-// The memory is not CUDA's, so the thread can read it while the process exits. It is a shared
-// mapping, because after a fork, Linux could copy a private page away from under the GPU.
+// This memory comes from mmap and not from CUDA, so the thread can still read it while the process
+// exits. It is a shared mapping, because after a fork Linux could move a private page away from the
+// address that the GPU writes to.
 Mailbox* mailboxes = nullptr;
 pid_t owner = 0;
 

@@ -1,19 +1,18 @@
-// How much scratch an operation takes. It must be known from shapes alone, before there is a
-// device:
+// How much scratch each operation takes. Python computes it from shapes alone, without a device:
 //
 //   fixed_bytes + ids * bytes_per_id
 //     + (ids / kPiece + 1) * (kBytesPerSlot + partial_rows * the bytes of one row of sums)
 //
-// The last term falls away where no segment can be longer than kPiece.
+// The last term is left out if the shapes show that no bag or run is longer than kPiece.
 #pragma once
 
 #include <cstdint>
 
 namespace embag::cuda {
 
-// The most terms of one segment that a thread reduces. kernels/totals.cuh has the method.
+// The most terms of a bag or run that one thread reduces. See kernels/long_segments.cuh.
 inline constexpr uint32_t kPiece = 64;
-inline constexpr int64_t kBytesPerSlot = 4;  // the number of the segment that holds it
+inline constexpr int64_t kBytesPerSlot = 4;  // for Slots::holders
 
 inline constexpr int64_t kFixedForFlag = 1 << 10;  // the bad-offsets flag, and alignment
 
@@ -33,7 +32,7 @@ inline constexpr ScratchNeed kForMaxima{kFixedForFlag, 0, 3};  // values, argmax
 inline constexpr ScratchNeed kForBagIds{kFixedForFlag, 4, 0};
 inline constexpr ScratchNeed kForJoining{kFixedForCub, 5, 0};     // a flag for each feature
 inline constexpr ScratchNeed kForSorting{kFixedForCub, 17, 0};    // keys and positions, twice
-inline constexpr ScratchNeed kForCounting{kFixedForCub, 25, 0};   // and the runs' rows and offsets
-inline constexpr ScratchNeed kForGradients{kFixedForCub, 37, 1};  // and the bag_ids and weights
+inline constexpr ScratchNeed kForCounting{kFixedForCub, 25, 0};   // sorting, and the runs' arrays
+inline constexpr ScratchNeed kForGradients{kFixedForCub, 37, 1};  // counting, and the entries
 
 }  // namespace embag::cuda

@@ -26,7 +26,7 @@ ON_TABLES = {
     "PoolAs<S": 4,
     "FillSlots<SumReducer<S": 4,
     "WriteRowsAs<S": 4,
-    "FillSlots<FieldReducer<S": 4,
+    "FillSlots<GroupReducer<S": 4,
     "MaxAs<S": 2,
     "FillSlots<MaxReducer<S": 2,
     "DotsAs<S": 2,

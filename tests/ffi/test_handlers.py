@@ -67,9 +67,11 @@ def test_every_kernel_runs_as_it_is_called():
         ("id_counts", {"results": {1: Array((99_999,), "int8")}}, "a scratch buffer of uint8"),
         ("id_bags", {"operands": {0: ints(4)}, "aliases": {0: 0}}, "not alias an operand that"),
         ("put_rows", {"aliases": None}, "must alias its result"),
+        ("adam", {"operands": {10: floats(6)}}, "the constants must have the size"),
+        ("rowwise_adagrad", {"operands": {10: floats(0)}}, "the constants must be given"),
         (
             "rowwise_adagrad",
-            {"operands": {5: floats(0)}, "results": {0: Array((0,), "float64")}, "aliases": None},
+            {"operands": {12: floats(0)}, "results": {0: Array((0,), "float64")}, "aliases": None},
             "must alias its result",
         ),
         (

@@ -21,8 +21,9 @@ inline constexpr auto kTypes = {Float::kF16, Float::kBF16, Float::kF32, Float::k
 
 class Case {
  public:
-  // A large case has work for several threads. An exact one holds small integers, whose sums are
-  // the same in any order, and throws on a wrong result. Any other only keeps a digest of them.
+  // A large case has work for several threads. An exact case holds small integers, whose sums are
+  // the same in any order, and throws on a wrong result. An inexact one only digests its results,
+  // so that runs on different numbers of threads can be compared.
   Case(uint64_t seed, bool large, bool exact, Threads& pool);
 
   // Makes a small case have this width and this type, and some rows and ids.

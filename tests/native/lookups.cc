@@ -50,7 +50,7 @@ struct Batch {
   bool Inside(int64_t id) const { return 0 <= id && id < bags.num_rows; }
   bool Pads(int64_t id) const { return bags.has_padding && id == bags.padding; }
 
-  // Calls f(bag, position, id) for each id that is offered.
+  // Calls f(bag, position, id) for each id in a bag, valid or not. With bad offsets there is none.
   template <typename F>
   void ForIdsInBags(F f) const {
     for (int64_t bag = 0; valid && bag < bags.num_bags; ++bag) {
@@ -194,9 +194,9 @@ void Counts(Case& c) {
   const Batch batch(c);
   const int64_t ids = batch.bags.num_ids, bags = batch.bags.num_bags;
   const Memory sizes(4 * bags), counts(4 * ids), numbers(4 * ids);
-  BagSizes({batch.bags, sizes.As<int32_t>()});
+  BagSizes({batch.bags, sizes.As<int32_t>()}, c.threads);
   IdCounts({batch.bags, counts.As<int32_t>()}, ScratchFor(ids).As(), c.threads);
-  IdBags({batch.bags, numbers.As<int32_t>()});
+  IdBags({batch.bags, numbers.As<int32_t>()}, c.threads);
 
   std::vector<int32_t> of_bags(bags), of_rows(c.sizes.rows), of_ids(ids), bag_of_id(ids, bags);
   batch.ForValid([&](int64_t bag, int64_t, int64_t id) { ++of_bags[bag], ++of_rows[id]; });
@@ -212,7 +212,7 @@ void Put(Case& c) {
   const int64_t width = c.sizes.width;
   const Floats table = c.Values(c.AnyType(), c.sizes.rows, width);
   const Floats rows = c.Values(table.matrix.type, batch.bags.num_ids, width);
-  PutRows({batch.bags, table.matrix, rows.matrix});
+  PutRows({batch.bags, table.matrix, rows.matrix}, c.threads);
 
   Numbers want = table.given;
   batch.ForValid([&](int64_t, int64_t i, int64_t id) {
@@ -246,20 +246,21 @@ void ListedEntries(Case& c) {
 
 void SeveralTables(Case& c) {
   const Float type = c.AnyType();
-  const int64_t fields = 1 + c.Below(4), samples = c.sizes.ids / fields;
+  const int64_t num_tables = 1 + c.Below(4), samples = c.sizes.ids / num_tables;
   MultiTakeJob lookup;
   lookup.wide_ids = c.OneIn(2);
   lookup.nan_on_bad_id = c.OneIn(2);
   MultiTakeJob transposed = lookup;
   std::vector<Floats> tables, gradients;
-  std::vector<int64_t> ids(samples * fields);
+  std::vector<int64_t> ids(samples * num_tables);
   int64_t width = 0;
-  for (int64_t field = 0; field < fields; ++field) {
+  for (int64_t t = 0; t < num_tables; ++t) {
     const int64_t rows = c.Below(c.sizes.rows + 1), columns = c.Below(c.sizes.width + 1);
     lookup.tables.push_back(tables.emplace_back(c.Values(type, rows, columns)).matrix);
     transposed.tables.push_back(gradients.emplace_back(type, rows, columns).matrix);
-    const std::vector<int64_t> own = c.Ids(samples, rows, lookup.wide_ids);
-    for (int64_t sample = 0; sample < samples; ++sample) ids[sample * fields + field] = own[sample];
+    const std::vector<int64_t> column = c.Ids(samples, rows, lookup.wide_ids);
+    for (int64_t sample = 0; sample < samples; ++sample)
+      ids[sample * num_tables + t] = column[sample];
     width += columns;
   }
   const Memory stored = Stored(ids, lookup.wide_ids);
@@ -268,21 +269,21 @@ void SeveralTables(Case& c) {
   lookup.joined = joined.matrix;
   transposed.joined = cotangent.matrix;
   MultiTake(lookup, c.threads);
-  MultiTakeTranspose(transposed, Memory(fields * (samples + 1) * kMultiScratchBytesPerId).As(),
+  MultiTakeTranspose(transposed, Memory(num_tables * (samples + 1) * kMultiScratchBytesPerId).As(),
                      c.threads);
 
   Numbers want(joined.size(), lookup.nan_on_bad_id ? NAN : 0);
-  for (int64_t field = 0, first = 0; field < fields; first += tables[field++].matrix.width) {
-    const DenseView& table = tables[field].matrix;
-    Numbers sums(tables[field].size());
+  for (int64_t t = 0, first = 0; t < num_tables; first += tables[t++].matrix.width) {
+    const DenseView& table = tables[t].matrix;
+    Numbers sums(tables[t].size());
     for (int64_t sample = 0; sample < samples; ++sample) {
-      const int64_t id = ids[sample * fields + field];
+      const int64_t id = ids[sample * num_tables + t];
       for (int64_t k = 0; 0 <= id && id < table.rows && k < table.width; ++k) {
-        want[sample * width + first + k] = tables[field].At(id, k);
+        want[sample * width + first + k] = tables[t].At(id, k);
         sums[id * table.width + k] += cotangent.At(sample, first + k);
       }
     }
-    c.Expect("gradient", gradients[field], sums);
+    c.Expect("gradient", gradients[t], sums);
   }
   c.Expect("joined rows", joined, want);
 }

@@ -9,7 +9,7 @@ namespace {
 
 using Integers = std::vector<int32_t>;
 
-// Features that lie end to end, each with its own offsets, which may be bad, or with none.
+// Features that lie end to end. Each has bags of one size, or offsets, which may be bad.
 struct Features {
   Features(Case& c, int64_t count, int64_t samples) {
     for (int64_t i = 0; i < count; ++i) {
@@ -17,20 +17,20 @@ struct Features {
                 uint32_t(offsets.size()),       Feature::kNone,
                 uint32_t(c.Below(1000)),        uint32_t(c.Below(c.sizes.rows + 1)),
                 c.OneIn(2) ? Feature::kNone : 1};
-      Integers own(samples + 1);
+      Integers bounds(samples + 1);
       if (samples > 0 && c.OneIn(3)) {
         f.bag_size = f.num_ids / samples;
-        for (int64_t sample = 0; sample <= samples; ++sample) own[sample] = sample * f.bag_size;
+        for (int64_t sample = 0; sample <= samples; ++sample) bounds[sample] = sample * f.bag_size;
       } else {
-        std::generate(own.begin() + 1, own.end(), [&] { return c.Below(f.num_ids + 1); });
-        std::sort(own.begin(), own.end());
-        if (c.OneIn(8)) own[c.Below(own.size())] = c.Garbage(f.num_ids, false);
-        offsets.insert(offsets.end(), own.begin(), own.end());
+        std::generate(bounds.begin() + 1, bounds.end(), [&] { return c.Below(f.num_ids + 1); });
+        std::sort(bounds.begin(), bounds.end());
+        if (c.OneIn(8)) bounds[c.Below(bounds.size())] = c.Garbage(f.num_ids, false);
+        offsets.insert(offsets.end(), bounds.begin(), bounds.end());
       }
-      const bool valid =
-          own[0] == 0 && std::is_sorted(own.begin(), own.end()) && own.back() <= int64_t{f.num_ids};
+      const bool valid = bounds[0] == 0 && std::is_sorted(bounds.begin(), bounds.end()) &&
+                         bounds.back() <= int64_t{f.num_ids};
       for (const int64_t id : c.Ids(f.num_ids, f.height, false)) ids.push_back(id);
-      starts.push_back(valid ? own : Integers{});
+      starts.push_back(valid ? bounds : Integers{});
       capacity += std::max<int64_t>(f.num_ids, samples);
       features.push_back(f);
     }
@@ -123,11 +123,12 @@ void Stack(Case& c) {
   for (int64_t left = 1 + c.Below(3); left > 0; --left) {
     const Floats& table =
         tables.emplace_back(c.Values(type, c.Below(c.sizes.rows + 1), c.sizes.width));
-    job.parts.push_back({static_cast<char*>(table.matrix.data), table.matrix.Bytes()});
+    job.tables.emplace_back(table.memory.As<char>(), table.matrix.Bytes());
     want.insert(want.end(), table.given.begin(), table.given.end());
   }
   const Floats stack(type, want.size() + c.Below(5), 1);
-  job.out = {static_cast<char*>(stack.matrix.data), stack.matrix.Bytes()};
+  job.out = stack.memory.As<char>();
+  job.out_bytes = stack.matrix.Bytes();
   StackTables(job, c.threads);
   want.resize(stack.size());
   c.Expect("stack", stack, want);

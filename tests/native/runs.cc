@@ -1,4 +1,5 @@
 // The operations on row-sparse gradients, against plain loops.
+#include <algorithm>
 #include <cmath>
 #include <map>
 
@@ -82,6 +83,21 @@ struct Gradient {
     return job;
   }
 
+  // `norms` takes the place of the runs' sums for a per-row rule.
+  RunJob StepJob(std::string_view name, const Floats& constants, const Floats& out,
+                 const Floats& norms = {}) const {
+    RunJob job = Job(name == "rowwise_adagrad" ? Action::kRowStep : Action::kElementStep, out);
+    const auto names =
+        std::apply([](auto... rules) { return std::vector{rules.kName...}; }, Rules<float>{});
+    job.rule = std::find(names.begin(), names.end(), name) - names.begin();
+    job.constants = constants.matrix.data;
+    if (job.action == Action::kRowStep) {
+      job.runs = {runs.capacity, runs.count, runs.rows, nullptr, {},
+                  norms.matrix,  nullptr,    runs.scale};
+    }
+    return job;
+  }
+
   const Float type;
   const int64_t width;
   Floats values, weights, scale, run_scales;
@@ -151,10 +167,9 @@ void Steps(Case& c) {
   const Floats second = Filled(g.type, adam ? c.sizes.rows : 0, g.width, 4);
   Floats constants(g.type, adam ? 7 : 1, 1);
   constants.Set(adam ? Numbers{0.5, 0.5, 2, 0.75, 0.25, 4, 1} : Numbers{1});
-  RunJob job = g.Job(adam ? Action::kAdam : Action::kAdagrad, out);
+  RunJob job = g.StepJob(adam ? "adam" : "adagrad", constants, out);
   job.tables[0] = first.matrix;
   if (adam) job.tables[1] = second.matrix;
-  job.constants = constants.matrix.data;
   ConsumeRuns(job, c.threads);
 
   Numbers m = first.given, v = second.given, steps(out.size());
@@ -177,8 +192,12 @@ void Steps(Case& c) {
 void Rowwise(Case& c) {
   const Gradient g(c);
   const Floats totals = Filled(g.type, c.sizes.rows, 1, 2);
-  const Floats norms = c.Values(g.type, g.runs.capacity, 1, true), eps = Filled(g.type, 1, 1, 1);
-  RowwiseAdagrad({g.runs, norms.matrix.data, 4, eps.matrix.data, totals.matrix}, c.threads);
+  const Floats norms = c.Values(g.type, g.runs.capacity, 1, true), out(g.type, g.runs.capacity, 1);
+  Floats constants(g.type, 2, 1);
+  constants.Set({1, 4});
+  RunJob job = g.StepJob("rowwise_adagrad", constants, out, norms);
+  job.tables[0] = totals.matrix;
+  ConsumeRuns(job, c.threads);
 
   Numbers want = totals.given, factors(norms.size());
   g.ForRuns([&](int64_t run, int64_t row, const Numbers&, double) {
@@ -186,7 +205,7 @@ void Rowwise(Case& c) {
     factors[run] = 1 / (std::sqrt(want[row]) + 1);
   });
   c.Expect("totals", totals, want);
-  c.Expect("factors", norms, factors, g.type == Float::kF64 ? 0x1p-50 : 0x1p-21);
+  c.Expect("factors", out, factors, g.type == Float::kF64 ? 0x1p-50 : 0x1p-21);
 }
 
 void ShortTable(Case& c) {
@@ -221,15 +240,17 @@ void Corrupt(Case& c) {
       memory->As<int32_t>()[c.Below(size)] = c.OneIn(2) ? c.Below(size) : c.Garbage(size, false);
     }
   }
-  const Floats table = c.Values(g.type, c.sizes.rows, g.width), one = Filled(g.type, 1, 1, 1);
+  const Floats table = c.Values(g.type, c.sizes.rows, g.width), ones = Filled(g.type, 2, 1, 1);
   const Floats out(g.type, g.runs.capacity, g.width), norms(g.type, g.runs.capacity, 1);
-  const Floats totals(g.type, c.sizes.rows, 1);
+  const Floats totals(g.type, c.sizes.rows, 1), factors(g.type, g.runs.capacity, 1);
   ConsumeRuns(g.Job(Action::kSums, out), c.threads);
   ConsumeRuns(g.Job(Action::kNorms, norms), c.threads);
-  RowwiseAdagrad({g.runs, norms.matrix.data, 1, one.matrix.data, totals.matrix}, c.threads);
-  for (RunJob job : {g.Job(Action::kAdd), g.Job(Action::kAdagrad, out)}) {
+  RunJob rowwise = g.StepJob("rowwise_adagrad", ones, factors, norms);
+  rowwise.tables[0] = totals.matrix;
+  ConsumeRuns(rowwise, c.threads);
+  for (RunJob job : {g.Job(Action::kAdd), g.StepJob("adagrad", ones, out)}) {
     job.tables[0] = table.matrix;
-    job.constants = one.matrix.data;
+    job.constants = ones.matrix.data;
     ConsumeRuns(job, c.threads);
   }
 

@@ -1,9 +1,10 @@
-// The loop that every pooling kernel shares. A reducer says how rows combine:
+// The loop over bags that sums and maxima share. A reducer says how rows combine:
 //
-//   Reducer(job, tile)                       an empty result
-//   Add(row, element, position, in_bag)      adds the row that starts at table element `element`,
-//                                            for the id at this position in the batch and its bag
-//   Finish(bag, column)                      writes the result
+//   Reducer(job, tile)                    starts an empty result
+//   Add(row, element, position, in_bag)   adds a row. `element` is its flat index in the table, and
+//                                         the others are its id's positions in the batch and the
+//                                         bag
+//   Finish(bag, column)                   writes the result
 #pragma once
 
 #include "ffi/common/jobs.h"
@@ -12,11 +13,11 @@
 
 namespace embag::EMBAG_ISA {
 
-// With kPadded false, no id inside the table may be padding.
+// A PoolKernel. Pass kPadded = false only if no row of the table is the padding id.
 template <typename Ts, typename TileT, typename Reducer, bool kPadded = true>
-__attribute__((noinline)) bool ReduceBags(const PoolJob& shared, int64_t first, int64_t last) {
+__attribute__((noinline)) bool ReduceBags(const PoolJob& given_job, int64_t first, int64_t last) {
   using Element = typename Ts::Element;
-  const PoolJob job = shared;  // A local copy cannot alias the stores, so it stays in registers.
+  const PoolJob job = given_job;  // A local copy cannot alias the stores, so it stays in registers.
   const auto* table = static_cast<const Element*>(job.table.data);
   const auto* ids = static_cast<const typename Ts::Id*>(job.bags.ids);
   const int64_t width = job.table.width;

@@ -1,5 +1,5 @@
-// Covers a row's columns exactly once, as work in place needs: with whole vectors, and then with
-// ever smaller ones.
+// Loops over a row's columns, with full vectors and then with ever smaller ones. Unlike the tiles
+// in dispatch.h, they visit each column exactly once, as updates in place need.
 #pragma once
 
 #include "ffi/cpu/kernels/dispatch.h"
@@ -20,6 +20,7 @@ EMBAG_INLINE auto WithWidth(int64_t width, F f) {
   return f(width);
 }
 
+// ForColumns for only the last width % (2 * kColumns) columns.
 template <int kColumns, typename F>
 EMBAG_INLINE void ForRemainders(int64_t width, F f) {
   if constexpr (kColumns > 0) {
@@ -28,7 +29,8 @@ EMBAG_INLINE void ForRemainders(int64_t width, F f) {
   }
 }
 
-// Calls f(count, first column), where the count is a tag that holds a power of two up to kColumns.
+// Calls f(count, first column) until the row is covered. The count is a compile-time constant: for
+// kColumns = 8 and a width of 21, the calls are f(8, 0), f(8, 8), f(4, 16) and f(1, 20).
 template <int kColumns, typename F>
 EMBAG_INLINE void ForColumns(int64_t width, F f) {
   for (int64_t column = 0; column + kColumns <= width; column += kColumns) {
@@ -37,8 +39,8 @@ EMBAG_INLINE void ForColumns(int64_t width, F f) {
   if (width % kColumns != 0) ForRemainders<kColumns / 2>(width, f);
 }
 
-// ForColumns for vectors of Sum, a cache line of Element at a time. Calls at_line(first byte)
-// before each whole line, and before what is left.
+// ForColumns with vectors of Sum, taking a cache line of Elements at a time. Before each line, and
+// before a partial last one, it calls at_line(the line's byte offset in the row).
 template <typename Element, typename Sum, typename AtLine, typename F>
 EMBAG_INLINE void ForLines(int64_t width, AtLine at_line, F f) {
   constexpr int kFull = kFullLanes<Sum>, kLine = kLineBytes / sizeof(Element);

@@ -5,15 +5,16 @@
 
 namespace embag::EMBAG_ISA {
 
-// The table's elements, the sums and the ids.
+// The types of the table's elements, of the sums and of the ids.
 template <typename Element_, typename Sum_, typename Id_>
 struct Types {
   using Element = Element_;
   using Sum = Sum_;
   using Id = Id_;
-  // Rare types get fewer tile sizes, which shortens the build. 16- and 32-bit tables are seldom
-  // summed in float64, and 64-bit ids are sent only for a table that is too tall for 32.
-  // kAnyBits serves only those two cases, norms, and rows whose codes end inside a byte.
+  // Rare combinations get fewer tile sizes, which shortens the build. 16- and 32-bit tables are
+  // seldom summed in float64, and 64-bit ids are sent only for a table that is too tall for 32
+  // bits. Quantized tables use kAnyBits only in those two cases, for norms, and where a row's codes
+  // end inside a byte.
   static constexpr bool kRare = (std::is_same_v<Sum, double> && !std::is_same_v<Element, double>) ||
                                 std::is_same_v<Id, int64_t> ||
                                 std::is_same_v<Element, Codes<kAnyBits>>;
@@ -40,8 +41,8 @@ EMBAG_INLINE auto WithTypes(Float element, Float sum, const BagCSR& bags, F f) {
                        : WithFloatTypes<int32_t>(element, sum, f);
 }
 
-// WithTypes for a table that may be quantized. Unless kAnyColumn, the kernel must start its loads
-// at multiples of their lanes, counted from either end of the row.
+// WithTypes for a table that may be quantized. Pass kAnyColumn if the kernel's loads may start at
+// any column. Otherwise each must start a multiple of its lanes from the row's start or end.
 template <bool kAnyColumn = false, typename F>
 EMBAG_INLINE auto WithTableTypes(const DenseView& table, Float sum, const BagCSR& bags, F f) {
   const int bits = CodeBits(table.type);
@@ -59,7 +60,7 @@ EMBAG_INLINE auto WithTableTypes(const DenseView& table, Float sum, const BagCSR
   return f(Types<Any, float, int32_t>{});
 }
 
-// The most lanes, up to N, that a row of this width fills.
+// Calls f(lanes) with the largest of N, N / 2, ..., 1 that does not exceed the width.
 template <int N, typename F>
 EMBAG_INLINE auto WithLanes(int64_t width, F f) {
   if constexpr (N > 1) {
@@ -78,9 +79,9 @@ EMBAG_INLINE auto WithLanesOf(int64_t width, F f) {
   }
 }
 
-// The columns that stay in registers for a whole bag. Where the width is no multiple of the
-// lanes, the last vector overlaps the one before it and computes those columns again. That needs
-// no masks, which AVX2 and NEON lack for 16-bit elements, and never reads outside the row.
+// The columns whose sums stay in registers for a bag. If the width is not a multiple of the lanes,
+// the last vector overlaps the one before it: 20 columns in 8 lanes start at 0, 8 and 12. That
+// needs no masks, which AVX2 and NEON lack for 16-bit elements, and never reads outside the row.
 template <int kLanes_, int kVectors_, bool kWholeRow_>
 struct Tile {
   static constexpr int kLanes = kLanes_;
@@ -103,7 +104,7 @@ EMBAG_INLINE auto WithVectors(int64_t vectors, F f) {
   return f(Tile<kLanes, kVectors, 2 * kVectors <= kMost>{});
 }
 
-// The smallest tile that covers the width in as few passes as kMaxVectors allows.
+// Calls f with the smallest tile that covers the width in as few passes as kMaxVectors allows.
 template <typename Ts, int kMaxVectors, typename F>
 EMBAG_INLINE auto WithTile(int64_t width, F f) {
   constexpr int kFull = kFullLanes<typename Ts::Sum>;

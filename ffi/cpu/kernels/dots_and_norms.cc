@@ -1,4 +1,4 @@
-// Kernels that fold each id's row into one number: its dot with a cotangent, or its norm.
+// Kernels that reduce each id's row to one number: its dot with a cotangent, or its norm.
 #include "ffi/cpu/kernels/dispatch.h"
 #include "ffi/cpu/kernels/fold.h"
 #include "ffi/cpu/kernels/kernels.h"

@@ -6,12 +6,12 @@
 namespace embag::EMBAG_ISA {
 namespace {
 
-// A lookup waits for memory twice: for its bucket, and then for its row's key or its second bucket.
-// A block of ids goes through each stage together, so that their waits overlap. No stage branches
-// on whether a key is known, which could not be predicted.
+// A lookup waits for memory twice: for the key's first bucket, and then for the stored key or the
+// second bucket. This many keys go through each stage together, so that their waits overlap. No
+// stage branches on whether a key is known, because that branch could not be predicted.
 constexpr int kBlock = 64;
 
-// The least row of a bucket that has this tag. It is past the rows if there is none.
+// Returns the lowest row among the bucket's slots with this tag, or else num_rows or more.
 EMBAG_INLINE uint32_t Guess(const uint32_t* bucket, uint32_t tag) {
   constexpr int N = kFullLanes<float>;
   constexpr auto kLess = [](auto a, auto b) EMBAG_INLINE_LAMBDA { return a < b ? a : b; };
@@ -26,7 +26,7 @@ EMBAG_INLINE void FindBlock(const FindJob& job, const KeyIndex& index, int64_t f
   int32_t* rows = job.rows + first;
   uint64_t hashes[kBlock];
   uint32_t guesses[kBlock];
-  uint8_t with_guess[kBlock], without[kBlock];
+  uint8_t with_guess[kBlock], without_guess[kBlock];
   int num_guesses = 0;
   for (int i = 0; i < count; ++i) {
     hashes[i] = KeyIndex::Hash(raw[i]);
@@ -35,18 +35,18 @@ EMBAG_INLINE void FindBlock(const FindJob& job, const KeyIndex& index, int64_t f
   for (int i = 0; i < count; ++i) {
     const uint32_t guess = guesses[i] = Guess(index.Bucket(hashes[i], false), index.Tag(hashes[i]));
     __builtin_prefetch(job.keys + (guess < job.num_rows ? guess : job.num_rows));
-    with_guess[num_guesses] = without[i - num_guesses] = i;
+    with_guess[num_guesses] = without_guess[i - num_guesses] = i;
     num_guesses += guess < job.num_rows;
   }
   for (int k = 0; k < count - num_guesses; ++k) {
-    __builtin_prefetch(index.Bucket(hashes[without[k]], true));
+    __builtin_prefetch(index.Bucket(hashes[without_guess[k]], true));
   }
   for (int k = 0; k < num_guesses; ++k) {
     const int i = with_guess[k];
     rows[i] = index.Holds(guesses[i], raw[i]) ? guesses[i] : index.Find(raw[i], hashes[i]);
   }
   for (int k = 0; k < count - num_guesses; ++k) {
-    const int i = without[k];
+    const int i = without_guess[k];
     const uint32_t guess = Guess(index.Bucket(hashes[i], true), index.Tag(hashes[i]));
     rows[i] = guess < job.num_rows ? index.Find(raw[i], hashes[i]) : -1;
   }
@@ -54,8 +54,8 @@ EMBAG_INLINE void FindBlock(const FindJob& job, const KeyIndex& index, int64_t f
 
 }  // namespace
 
-void FindRows(const FindJob& shared, int64_t begin, int64_t end) {
-  const FindJob job = shared;
+void FindRows(const FindJob& given_job, int64_t begin, int64_t end) {
+  const FindJob job = given_job;
   const KeyIndex index(job);
   for (; begin < end; begin += kBlock) {
     FindBlock(job, index, begin, end - begin < kBlock ? end - begin : kBlock);

@@ -1,4 +1,4 @@
-// Folds a row into one number.
+// Reduces a row to one number, such as a dot product or a norm.
 #pragma once
 
 #include "ffi/cpu/kernels/rows.h"
@@ -8,7 +8,8 @@ namespace embag::EMBAG_ISA {
 inline constexpr auto kAdd = [](auto a, auto b) { return a + b; };
 inline constexpr auto kLarger = [](auto a, auto b) { return ((a > b) | (a != a)) ? a : b; };
 
-// Folds term(column), a vector of N terms, over a row. Zero must be neutral to `fold`.
+// Combines a row's terms with `fold`, where term(column) gives the N terms from that column on.
+// fold(x, 0) must be x.
 template <typename Sum, int N>
 class RowFolder {
   using V = Vec<Sum, N>;
@@ -33,10 +34,10 @@ class RowFolder {
 
  private:
   int64_t width_;
-  Vec<LaneInt<Sum>, N> fresh_{};  // the lanes of an overlapping last vector not yet folded
+  Vec<LaneInt<Sum>, N> fresh_{};  // marks the last vector's lanes that no other vector covers
 };
 
-// The row's p-norm times `factor`, which is applied before anything can overflow.
+// Returns the row's p-norm times `factor`. The factor is applied before the norm can overflow.
 template <typename Sum, int N, typename Row>
 EMBAG_INLINE Sum Norm(const RowFolder<Sum, N>& fold_row, const Row& row, int64_t width, double p,
                       Sum factor = 1) {

@@ -1,5 +1,5 @@
-// The single-threaded kernels. Each instruction set has its own copy, in its own namespace.
-// All of them need a width above zero, and those on bags need valid offsets.
+// The single-threaded kernels. They are compiled once for each instruction set, into a namespace
+// named for it. Every kernel needs a width above zero, and the kernels on bags need valid offsets.
 #pragma once
 
 #include <cstdint>
@@ -10,34 +10,35 @@
 
 namespace embag {
 
-// Pools bags [first, last), passing over ids that are not valid. Returns whether one was bad.
+// Pools bags [first, last), skipping the ids that are not valid. Returns whether any id was bad.
 using PoolKernel = bool(const PoolJob& job, int64_t first, int64_t last);
 // Adds the cotangents of positions [begin, end) to job.out, which must be of the sums' type.
 // `bag` must be the bag that contains position `begin`, or an earlier one.
 using ScatterKernel = void(const GradientJob& job, int64_t bag, int64_t begin, int64_t end);
-// These two fill positions [begin, end).
+// These two write job.out for the ids at positions [begin, end). `bag` is as for a ScatterKernel.
 using RowDotKernel = void(const RowDotJob& job, int64_t bag, int64_t begin, int64_t end);
 using NormKernel = void(const NormJob& job, int64_t begin, int64_t end);
 
-// A longer bag or run is summed in pieces of this many ids, which are then summed in order. One
-// long bag or hot row thus occupies every thread, and the order of its sum follows from it alone.
+// A bag or run of more ids than this is cut into pieces of this many, whose sums are then added in
+// order. So all threads can share one long bag, and its sum does not depend on their number.
 inline constexpr int64_t kPieceIds = 1024;
 
 struct RunRange {
   int64_t first;
   int64_t last;
   void* run_sum;         // room for the sum of one run
-  bool first_is_summed;  // whether that holds the first run's sum
+  bool first_is_summed;  // whether run_sum already holds the sum of run `first`
 };
-// Does the job for a range of runs. Returns where it stopped: at the end, or at a run of more than
-// kPieceIds entries, which the caller must sum into run_sum.
+// Does the job for runs [first, last), and returns `last`. If it meets a run of more than kPieceIds
+// entries, it stops and returns that run. The caller then sums the run into run_sum, and calls
+// again from there with first_is_summed.
 using RunKernel = int64_t(const RunJob& job, RunRange range);
 
 // Adds entries [begin, end) to their rows of `sums`, and sets the flag of each row that they touch.
 using CoalesceKernel = void(const CoalesceJob& job, int64_t begin, int64_t end,
                             const DenseView& sums, uint8_t* flags);
 
-// Fills the rows of ids [begin, end).
+// Writes job.rows for the keys at positions [begin, end).
 using FindKernel = void(const FindJob& job, int64_t begin, int64_t end);
 
 struct Kernels {

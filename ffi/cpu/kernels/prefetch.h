@@ -25,17 +25,20 @@ class Prefetcher {
     }
   }
 
-  // Asks for part of the row some way past `position`. Its id is not checked, because a prefetch
-  // of any address is harmless. kBytes, if given, is a bound on `bytes` that unrolls the loop.
+  // Prefetches bytes from `first_byte` on, in the row of the id at position + distance_. That id is
+  // not checked, because a prefetch of any address is harmless. kBytes, if given, is a compile-time
+  // upper bound on `bytes`, which lets the loop unroll.
   template <int64_t kBytes = 0>
   EMBAG_INLINE void Fetch(int64_t position, int64_t first_byte) const {
     if (position < stop_) FetchBeforeStop<kBytes>(position, first_byte);
   }
 
+  // The first position at which Fetch does nothing.
   EMBAG_INLINE int64_t Stop() const { return stop_; }
 
-  // kAndEnd asks for the row's end too, where a quantized row has its scale. The line that such a
-  // read straddles is that one, or the next pass's first.
+  // Fetch for a position that is known to be below Stop(). kAndEnd also prefetches the row's last
+  // line, where a quantized row has its scale. It replaces the prefetch of a straddled line, since
+  // that line is either the row's last or the first of the next pass.
   template <int64_t kBytes, bool kAndEnd = false>
   EMBAG_INLINE void FetchBeforeStop(int64_t position, int64_t first_byte) const {
     const auto id = static_cast<uintptr_t>(ids_[position + distance_]);
@@ -53,10 +56,10 @@ class Prefetcher {
   }
 
  private:
-  // The figures for AVX-512 are for Zen 5, and the others for Zen 3.
+  // The constants for AVX-512 were chosen on Zen 5, and the others on Zen 3.
   static constexpr bool kDeep = kVectorBytes == 64;
-  // On Zen 5, prefetching from a table that fits the second-level cache cost 10%. The figure for
-  // Zen 3 is half of its cache, and is not tuned.
+  // Tables up to this size are not prefetched. On Zen 5, prefetching from a table that fits the
+  // second-level cache cost 10%. The size for Zen 3 is half of that cache, and is not tuned.
   static constexpr int64_t kCachedBytes = kDeep ? 1 << 20 : 1 << 18;
   // Prefetch this many bytes ahead, and at most 64 rows. More gains nothing, and slows Zen 3.
   static constexpr int64_t kBytesInFlight = kDeep ? 16384 : 8192;
@@ -66,7 +69,7 @@ class Prefetcher {
     return rows < 2 ? 2 : rows > 64 ? 64 : rows;
   }
 
-  // Whether a read may end in one more line than its length fills.
+  // Whether a read of `bytes` can be so misaligned that it touches one more cache line.
   EMBAG_INLINE static bool Straddles(uintptr_t table, uintptr_t row_bytes, int64_t bytes) {
     const uintptr_t starts = table | row_bytes | kLineBytes, alignment = starts & -starts;
     return static_cast<uintptr_t>((bytes - 1) % kLineBytes) >= alignment;

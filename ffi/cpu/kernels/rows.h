@@ -1,5 +1,6 @@
-// A place in a table's row, which Load reads from and `+` moves along. For floats it is a pointer.
-// This is all that the kernels know of quantized rows.
+// Reads a table's rows. RowOf gives a cursor into a row, which Load reads from and `+` moves by
+// columns. For floats it is a pointer. For a quantized table it is a CodedRow, which hides the
+// layout from the kernels.
 #pragma once
 
 #include "ffi/cpu/simd/vector.h"
@@ -16,7 +17,7 @@ inline constexpr int kMostBits = 8 * sizeof(Element);
 template <int kBits>
 inline constexpr int kMostBits<Codes<kBits>> = kBits == kAnyBits ? 8 : kBits;
 
-// The whole bytes that this many columns take.
+// Returns the bytes that this many columns take, rounded down.
 template <typename Element>
 EMBAG_INLINE int64_t BytesOf(const DenseView& table, uint64_t columns) {
   if constexpr (!kIsCodes<Element>) return columns * sizeof(Element);
@@ -24,7 +25,8 @@ EMBAG_INLINE int64_t BytesOf(const DenseView& table, uint64_t columns) {
          (std::is_same_v<Element, Codes<kAnyBits>> ? CodeBits(table.type) : kMostBits<Element>) / 8;
 }
 
-// The N codes that start `shift` bits into this byte. It may read into the row's scale and offset.
+// Returns the N codes that start `shift` bits into the byte at `from`. Its loads may reach past the
+// codes, into the row's scale and offset.
 template <int kBits, int N>
 EMBAG_INLINE Vec<float, N> Unpack(const uint8_t* from, int shift) {
   using Ints = Vec<int32_t, N>;
@@ -43,14 +45,14 @@ EMBAG_INLINE Vec<float, N> Unpack(const uint8_t* from, int shift) {
     if constexpr (N * kBits > 32) words = lanes < 32 ? words : Splat<Ints>(word(from + 4));
     if constexpr (N > 4) {
       return __builtin_convertvector((words >> (lanes & 31)) & mask, Floats);
-    } else {  // SSE2 cannot shift each lane by its own count, so a product takes the shift's place.
+    } else {  // SSE2 cannot shift lanes by different counts, so this multiplies by powers of two.
       const Floats unshift = 1 / __builtin_convertvector(Splat<Ints>(1) << lanes, Floats);
       return __builtin_convertvector(words & (mask << lanes), Floats) * unshift;
     }
   }
 }
 
-// With a fixed number of bits, it may only be moved by whole bytes.
+// A cursor into a quantized row. Unless kBits is kAnyBits, it may only be moved by whole bytes.
 template <int kBits>
 struct CodedRow {
   const uint8_t* codes;

@@ -1,5 +1,6 @@
 // The loop that every kernel on runs shares. It hands each run's sum to a consumer as a row and a
-// factor. A run of one entry is its row of the values, and a longer one is summed into a buffer.
+// factor. For a run of one entry, those are a row of the values and the entry's weight, so nothing
+// is copied. A longer run is summed into a buffer, and its factor is 1.
 #pragma once
 
 #include "ffi/cpu/kernels/column_loops.h"
@@ -40,9 +41,9 @@ __attribute__((noinline)) void SumEntries(const SortedGrad& runs,
   });
 }
 
-// Calls consume(run, row, factor, bag), where the run's sum is factor * row. For a run of one
-// entry, `bag` is its bag, and its row is prefetched if `reads_singles`. Otherwise `bag` is -1.
-// Returns where it stopped, as a RunKernel does.
+// Calls consume(run, row, factor, bag) for each run, whose sum is factor * row. For a run of one
+// entry, `bag` is that entry's bag, and otherwise it is -1. `reads_singles` says whether the
+// consumer reads the row of such a run, which is then prefetched. Returns as a RunKernel does.
 template <typename Sum, typename Consume>
 EMBAG_INLINE int64_t ForRuns(const SortedGrad& runs, RunRange range, bool reads_singles,
                              Consume consume) {

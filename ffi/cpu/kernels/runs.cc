@@ -1,5 +1,6 @@
-// What becomes of each run's sum: a norm, a stored row, an update in place, or an optimizer's step.
-#include "ffi/common/optimizer_rules.h"
+// Turns each run's sum into a norm, a stored row, an update in place, or an optimizer's step.
+#include <utility>
+
 #include "ffi/cpu/kernels/fold.h"
 #include "ffi/cpu/kernels/rounding.h"
 #include "ffi/cpu/kernels/run_loop.h"
@@ -7,10 +8,10 @@
 namespace embag::EMBAG_ISA {
 namespace {
 
-// Norms, Sums, Add and Steps take the job by value, so that no store can alias its fields.
+// Norms, Sums, Add and Steps take the job by value, so the compiler knows that no store changes it.
 
-// Fetches the rows of later runs from one of the job's tables. On Zen 3, steps on wide rows took 5
-// to 9% less time when a row was asked for line by line during the work than all at once before it.
+// Prefetches the rows of later runs from one of the job's tables. A narrow row is requested all at
+// once, and a wide one line by line during the work. On Zen 3, that took 5 to 9% off wide steps.
 class RowPrefetcher {
  public:
   EMBAG_INLINE RowPrefetcher(const RunJob& job, int table, RunRange range)
@@ -18,10 +19,10 @@ class RowPrefetcher {
         rows_(job.runs.rows),
         last_(range.last),
         wide_(table_.RowBytes() >= kWideBytes),
-        whole_(rows_, table_, range.first, wide_ ? range.first : last_, table_.RowBytes()) {}
+        all_at_once_(rows_, table_, range.first, wide_ ? range.first : last_, table_.RowBytes()) {}
 
   EMBAG_INLINE void AtRun(int64_t run) {
-    whole_.Fetch(run, 0);
+    all_at_once_.Fetch(run, 0);
     const uintptr_t row = rows_[run + kRunsAhead < last_ ? run + kRunsAhead : run];
     later_ = reinterpret_cast<uintptr_t>(table_.data) + row * table_.RowBytes();
   }
@@ -35,7 +36,7 @@ class RowPrefetcher {
   const uint32_t* rows_;
   const int64_t last_;
   const bool wide_;
-  const Prefetcher<uint32_t> whole_;
+  const Prefetcher<uint32_t> all_at_once_;
   uintptr_t later_ = 0;
 };
 
@@ -65,7 +66,7 @@ int64_t Sums(const RunJob job, RunRange range) {
                       });
 }
 
-// Without kDecays the rate is 0, which must not turn an infinite element into NaN.
+// kDecays = false leaves out the decay term: a rate of 0 would turn an infinite element into NaN.
 template <typename Element, typename Sum, bool kStochastic, bool kDecays, typename Width>
 int64_t Add(const RunJob job, RunRange range, Width width) {
   const DenseView& table = job.tables[0];
@@ -111,12 +112,12 @@ int64_t AddTo(const RunJob& job, RunRange range) {
   });
 }
 
-template <typename Sum, typename Rule>
-int64_t Steps(const RunJob job, RunRange range) {
+template <typename Sum, typename Rule, int... kState>
+int64_t Steps(const RunJob job, RunRange range, std::integer_sequence<int, kState...>) {
   constexpr int kStates = Rule::kStates;
   const auto rule = LoadBytes<Rule>(job.constants);
   const int64_t width = job.out.width;
-  RowPrefetcher prefetchers[] = {{job, 0, range}, {job, 1, range}};
+  RowPrefetcher prefetchers[] = {{job, kState, range}...};
   return ForRuns<Sum>(
       job.runs, range, true,
       [&](int64_t run, const Sum* sum, Sum factor, int64_t) EMBAG_INLINE_LAMBDA {
@@ -139,8 +140,8 @@ int64_t Steps(const RunJob job, RunRange range) {
           V state[kStates];
           EMBAG_UNROLL for (int s = 0; s < kStates; ++s) state[s] = LoadBytes<V>(place(s));
           const V gradient = factor * LoadBytes<V>(sum + column);
-          const auto root = [](V x) EMBAG_INLINE_LAMBDA { return Sqrt(x); };
-          StoreBytes(rule.Step(gradient, state, root), out + column);
+          const auto sqrt = [](V x) EMBAG_INLINE_LAMBDA { return Sqrt(x); };
+          StoreBytes(rule.Step(gradient, state, sqrt), out + column);
           EMBAG_UNROLL for (int s = 0; s < kStates; ++s) StoreBytes(state[s], place(s));
         });
       });
@@ -157,11 +158,15 @@ int64_t ConsumeAs(const RunJob& job, RunRange range) {
       });
     case Action::kSums:
       return Sums<Sum>(job, range);
-    case Action::kAdagrad:
-      return Steps<Sum, AdagradRule<Sum>>(job, range);
-    case Action::kAdam:
-      return Steps<Sum, AdamRule<Sum>>(job, range);
-    default:
+    case Action::kElementStep: {
+      int64_t stopped_at = range.last;
+      WithRule<Sum, Per::kElement>(job.rule, [&](auto rule) {
+        using Rule = decltype(rule);
+        stopped_at = Steps<Sum, Rule>(job, range, std::make_integer_sequence<int, Rule::kStates>{});
+      });
+      return stopped_at;
+    }
+    default:  // kAdd. ops/runs.cc does kRowStep without a kernel.
       if (job.tables[0].type == Float::kF16) return AddTo<Half, float>(job, range);
       if (job.tables[0].type == Float::kBF16) return AddTo<BFloat16, float>(job, range);
       return AddTo<Sum, Sum>(job, range);

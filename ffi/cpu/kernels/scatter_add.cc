@@ -8,8 +8,8 @@
 namespace embag::EMBAG_ISA {
 namespace {
 
-// An addition to a row waits for the one before it to be stored. This many consecutive equal ids
-// are therefore added in one step, so that a popular id is no slower than varied ones.
+// An addition to a row must wait until the previous addition to that row is stored. So this many
+// consecutive equal ids are added in one step, and a popular id is no slower than varied ones.
 constexpr int kRepeats = 8;
 
 template <typename Ts>
@@ -29,7 +29,7 @@ EMBAG_INLINE void AddVector(typename Ts::Sum* row, const Term<Ts> (&terms)[kTerm
   StoreBytes(Load<Sum, N>(row + column) + sum, row + column);
 }
 
-// Overlapping stores would stall the next load of the same row, so no column is covered twice.
+// Unlike a Tile, this covers no column twice: overlapping stores would stall the row's next load.
 template <int N, typename Terms, typename Sum>
 EMBAG_INLINE void AddRow(Sum* row, const Terms& terms, int64_t width) {
   AddVector<N>(row, terms, 0);
@@ -40,7 +40,7 @@ EMBAG_INLINE void AddRow(Sum* row, const Terms& terms, int64_t width) {
                                   EMBAG_INLINE_LAMBDA { AddVector<lanes>(row, terms, column); });
 }
 
-// Gives the term of each position in turn.
+// Gives each position's term, for rising positions. kSingleIds is for unweighted bags of one id.
 template <typename Ts, bool kSingleIds>
 class Cursor {
   using Sum = typename Ts::Sum;
@@ -107,12 +107,12 @@ void Scatter(const GradientJob job, int64_t bag, int64_t position, int64_t end) 
     const int64_t id = ids[position];
     if (job.bags.IsValid(id)) {
       Term<Ts> run[kRepeats];
-      bool whole = true;
+      bool all_have_cotangents = true;
       EMBAG_UNROLL for (int i = 0; i < kRepeats; ++i) {
         run[i] = cursor.At(position + i);
-        whole &= kSingleIds || run[i].cotangent;
+        all_have_cotangents &= kSingleIds || run[i].cotangent;
       }
-      if (whole) {
+      if (all_have_cotangents) {
         AddRow<N>(out + id * width, run, width);
       } else {
         for (const Term<Ts>& term : run) add(id, term);

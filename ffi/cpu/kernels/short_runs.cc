@@ -3,8 +3,9 @@
 namespace embag::EMBAG_ISA {
 namespace {
 
-// Each entry stores its run's sum so far, and the last one's store stands. `continues` is 0 for a
-// run's first entry, and -1 for the others.
+// Sums `size` entries from `begin` on into a row of `out` for each run. After every entry it stores
+// the run's sum so far, so it never branches on a run's end. continues[i] is 0 for a run's first
+// entry and -1 for the others, and so is a mask that resets the sum.
 template <typename TileT>
 void SumMarked(const SortedGrad& runs, const Prefetcher<int32_t> prefetcher, int64_t begin,
                int64_t size, const int8_t* continues, float* __restrict out) {

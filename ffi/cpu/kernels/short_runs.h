@@ -13,15 +13,15 @@ namespace embag::EMBAG_ISA {
 struct ShortRuns {
   static constexpr int64_t kMaxWidth = 32, kMaxRuns = 64, kMaxLength = 32;
 
-  // Whether a gradient gains from it. A run of one entry needs no sum, and a branch on that is
-  // predicted well if nearly all runs are such.
+  // Whether to sum this gradient in blocks. That does not pay if nearly every run has one entry:
+  // such a run needs no sum, and the branch that tests for it is then predicted well.
   EMBAG_INLINE static bool Suit(const SortedGrad& runs) {
     return runs.offsets && !runs.argmax && runs.values.type == Float::kF32 &&
            runs.values.width <= kMaxWidth && 4 * runs.Start(runs.Count()) > 5 * runs.Count();
   }
 
-  // Sums the runs from `first` on, up to `last` or the first one that is not short. Returns how
-  // many.
+  // Sums up to kMaxRuns runs from `first` on into `sums`, and returns how many. It stops at `last`,
+  // and at a run that is empty or longer than kMaxLength.
   int64_t Sum(const SortedGrad& runs, const Prefetcher<int32_t>& prefetcher, int64_t first,
               int64_t last);
 

@@ -14,8 +14,8 @@ void NarrowAll(const float* values, int64_t count, T* to) {
   });
 }
 
-// Truncates, and sets the last bit if anything was lost. Rounding that to a 16-bit type gives
-// what rounding the double directly would.
+// Rounds towards zero, and sets the last bit if that lost anything. Rounding the result to a 16-bit
+// type gives the same as rounding the double to it directly.
 float RoundToOdd(double value) {
   const float nearest = static_cast<float>(value);
   if (nearest == value) return nearest;

@@ -15,8 +15,8 @@ EMBAG_INLINE void StoreTile(const V (&values)[TileT::kVectors], TileT tile, cons
   using Element = typename Ts::Element;
   constexpr int N = TileT::kLanes;
   const int64_t first = row * out.stride + column;
-  // Other conversions are a call, so that the result's type does not multiply the kernels. For
-  // short rows of the table's own type, that call would cost as much as the bag.
+  // Conversions are left to StoreAs, so that kernels are not compiled once per result type. The
+  // exception is a short 16-bit row of the table's type, where that call costs as much as the bag.
   if constexpr (sizeof(Element) == 2 && sizeof(Sum) == 4 && TileT::kVectors <= 4) {
     if (out.type == (std::is_same_v<Element, Half> ? Float::kF16 : Float::kBF16)) {
       EMBAG_UNROLL for (int v = 0; v < TileT::kVectors; ++v) {

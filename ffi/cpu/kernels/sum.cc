@@ -8,12 +8,13 @@
 namespace embag::EMBAG_ISA {
 namespace {
 
-// Each pass over a wide row's tiles costs new trips to memory: on Zen 5, rows of 256 and 512 floats
-// took a third less time with 16 AVX-512 vectors in a tile than with 8.
+// The most vectors in a tile. A row wider than a tile takes several passes over the bag, each with
+// new trips to memory. On Zen 5, rows of 256 and 512 floats took a third less time with 16 AVX-512
+// vectors in a tile than with 8.
 constexpr int kMaxSumVectors = kRegisters == 32 ? 16 : kVectorBytes == 32 ? 14 : 8;
 // Unpacking codes takes more registers.
 constexpr int kMaxCodeVectors = kRegisters == 32 ? 16 : kVectorBytes == 32 ? 12 : 8;
-// Up to here, passes over a bag are as fast on Zen 3 as the kernel for wide rows.
+// Wider sums go to sum_wide.cc. Up to this size, tiles were as fast as that kernel on Zen 3.
 constexpr int64_t kMaxTiledBytes = 1024;
 
 // Plain sums have no weights and no padding row, which shortens the loop over the ids.
@@ -46,7 +47,8 @@ class SumReducer {
     }
   }
 
-  // A row's scale joins its weight and its offset is summed apart, so a code costs one product.
+  // For a quantized row. The scale is multiplied into the weight and the offsets are summed
+  // separately, so each code costs one multiply-add.
   template <int kBits>
   EMBAG_INLINE void Add(const CodedRow<kBits>& row, int64_t, int64_t position, int64_t) {
     const Sum weight = kTerms == Terms::kPlain ? 1 : weights_[position];
@@ -90,7 +92,7 @@ bool SumWith(Ts, const PoolJob& job, int64_t first, int64_t last) {
 }  // namespace
 
 bool SumBags(const PoolJob& job, int64_t first, int64_t last) {
-  if (job.argmax) {  // Only transposed bags have one, and their ids are 32-bit.
+  if (job.argmax) {  // Only transposed bags have an argmax, and their ids are 32-bit.
     return WithFloatTypes<int32_t>(job.table.type, job.accumulation_type, [&](auto types) {
       return SumWith<Terms::kAtArgmax, 4>(types, job, first, last);
     });

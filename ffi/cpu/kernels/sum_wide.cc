@@ -1,6 +1,6 @@
-// Weighted sums of rows that no tile of registers can hold. A few rows at a time are read side by
+// Weighted sums of rows that are too wide for the registers. kGroup rows at a time are read side by
 // side from end to end, and added to a sum in the first-level cache. On Zen 3, rows of 2 KB took up
-// to a fifth less time this way than in passes over the bag. One row at a time was far slower.
+// to a fifth less time this way than in tiles. Reading one row at a time was far slower.
 #include "ffi/cpu/kernels/column_loops.h"
 #include "ffi/cpu/kernels/kernels.h"
 #include "ffi/cpu/kernels/store.h"
@@ -77,7 +77,7 @@ bool SumWide(const PoolJob job, int64_t first, int64_t last) {
   bool bad = false;
   for (int64_t bag = first; bag < last; ++bag) {
     for (int64_t column = 0; column < job.table.width; column += kColumns) {
-      const int64_t rest = job.table.width - column, width = rest < kColumns ? rest : kColumns;
+      const int64_t left = job.table.width - column, width = left < kColumns ? left : kColumns;
       bad |= SumPart<Element>(job, bag, column, width, job.bags.Begin(last), sums);
       if (job.divisors) {
         const Sum divisor = static_cast<const Sum*>(job.divisors)[bag];

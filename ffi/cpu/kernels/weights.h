@@ -7,7 +7,7 @@
 
 namespace embag::EMBAG_ISA {
 
-// Absent weights read as ones without a branch, since the mask keeps every read on one element.
+// Absent weights read as ones, without a branch: a mask of 0 sends every read to the constant 1.
 template <typename Sum>
 class Weights {
  public:

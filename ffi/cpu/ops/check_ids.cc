@@ -1,12 +1,12 @@
-// Finds bad ids and offsets. A vectorised pass only flags them, and a slow one then names the
-// first.
+// Finds bad ids and offsets. A vectorised pass says whether any is bad, and only then does a slow
+// pass look for the first.
 #include "ffi/cpu/ops/offsets.h"
 #include "ffi/cpu/ops/ops.h"
 
 namespace embag {
 namespace {
 
-// Its sign bit is set unless 0 <= id < height. Unlike a comparison, this vectorises with SSE2.
+// The result's sign bit is set unless 0 <= id < height. Unlike a comparison, SSE2 can vectorise it.
 template <typename Bits>
 Bits Outside(Bits id, Bits height) {
   return id | (height - 1 - id);
@@ -19,7 +19,7 @@ Bits AnyOutside(const Bits* ids, int64_t begin, int64_t end, Bits height) {
   return signs;
 }
 
-// Bits is the unsigned type of the ids' width.
+// Whether all the ids and offsets are good. Bits is the unsigned type of the ids' width.
 template <typename Bits>
 bool IsClean(const IdCheck& check) {
   const Bits* ids = static_cast<const Bits*>(check.ids);

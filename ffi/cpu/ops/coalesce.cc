@@ -1,6 +1,5 @@
-// Sums a short table's gradient without sorting. Each share of the entries adds into its own copy
-// of the table. The shares follow from the sizes alone, so the same call always gives the same
-// bits.
+// Sums a short table's gradient without sorting. The entries are cut into shares, and each share
+// adds into a separate copy of the gradient. The cuts depend only on the sizes, and so do the bits.
 #include <algorithm>
 #include <cstring>
 
@@ -13,7 +12,8 @@ namespace {
 constexpr int64_t kMinEntriesPerCopy = 8192;
 constexpr int64_t kLineBytes = 64;
 
-// The first copy is the result, and the others lie in the scratch, after every copy's flags.
+// The copies of the gradient. Copy 0 is the result. The scratch holds every copy's flags, and then
+// the other copies.
 class Copies {
  public:
   Copies(const CoalesceJob& job, void* scratch)

@@ -1,9 +1,8 @@
-// Counts that need no table: the divisors of a mean and of scale_grad_by_freq, and bag numbers.
+// Counts of valid ids: in each bag for a mean, and of each row for scale_grad_by_freq.
 #include <algorithm>
 
 #include "ffi/cpu/ops/offsets.h"
 #include "ffi/cpu/ops/ops.h"
-#include "ffi/cpu/ops/sort.h"
 
 namespace embag {
 namespace {
@@ -19,27 +18,21 @@ int32_t CountIds(const BagCSR& bags, int64_t begin, int64_t end) {
 
 template <typename Id>
 void CountEachBag(const BagCSR bags, int32_t* out) {
-  const bool all_count = CountIds<Id>(bags, 0, bags.End()) == bags.End();
+  const bool all_valid = CountIds<Id>(bags, 0, bags.End()) == bags.End();
   for (int64_t bag = 0; bag < bags.num_bags; ++bag) {
     const int64_t begin = bags.Begin(bag), end = bags.Begin(bag + 1);
-    out[bag] = all_count ? end - begin : CountIds<Id>(bags, begin, end);
+    out[bag] = all_valid ? end - begin : CountIds<Id>(bags, begin, end);
   }
 }
 
 }  // namespace
 
-void BagSizes(const CountJob& job) {
+void BagSizes(const CountJob& job, Threads&) {
   if (!Summarize(job.bags).valid) {
     std::fill_n(job.out, job.bags.num_bags, 0);
     return;
   }
   (job.bags.wide_ids ? CountEachBag<int64_t> : CountEachBag<int32_t>)(job.bags, job.out);
-}
-
-void IdBags(const CountJob& job) {
-  const BagCSR bags = ValidOrEmpty(job.bags);
-  WriteBagIds(bags, 0, bags.num_bags, job.out);
-  std::fill(job.out + bags.End(), job.out + bags.num_ids, job.bags.num_bags);
 }
 
 void IdCounts(const CountJob& job, void* scratch, Threads& threads) {

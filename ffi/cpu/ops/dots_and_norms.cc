@@ -1,4 +1,4 @@
-// Operations that turn each id's row into one number.
+// Operations that reduce each id's row to one number: its dot with a cotangent, or its norm.
 #include <cstring>
 
 #include "ffi/cpu/isa.h"
@@ -8,17 +8,14 @@
 namespace embag {
 namespace {
 
-// Calls fill(begin, end) on equal shares of the positions in use, and clears the rest.
+// Calls fill(begin, end) on ranges of the positions before the closing offset, and writes zeros for
+// the later positions.
 template <typename Job, typename Fill>
 void FillPerId(const Job& job, Threads& threads, Fill fill) {
   if (job.bags.num_ids == 0) return;
   const int64_t used = job.table.width == 0 ? 0 : ValidOrEmpty(job.bags).End();
   std::memset(job.out.Row(used), 0, (job.out.rows - used) * job.out.RowBytes());
-  if (used == 0) return;
-  const int64_t bytes = used * BytesPerRead(job.table);
-  const int64_t tasks = TaskCount(threads, bytes);
-  ParallelFor(threads, bytes, tasks,
-              [&](int64_t task) { fill(used * task / tasks, used * (task + 1) / tasks); });
+  ParallelRanges(threads, used * BytesPerRead(job.table), used, fill);
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Joins features. Each task takes a range of samples, and can tell where its ids start.
+// Joins features into one batch. Each task takes a range of samples. The features' offsets tell it
+// where its output starts, so tasks do not wait for each other.
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -10,10 +11,10 @@ namespace embag {
 namespace {
 
 // The features' arrays often lie a power of two apart, and would evict each other from the cache if
-// they were read a bag at a time. So a block of samples is first gathered, feature by feature.
+// they were read a bag at a time. So this many samples are first gathered, feature by feature.
 constexpr int64_t kBlockSamples = 64;
-// Bags are copied this many ids at a time, past their end where that is safe. A short bag then
-// costs no mispredicted branch, and the next one overwrites the excess.
+// Bags are copied this many ids at a time, even past a bag's end where that is safe. A short bag
+// then costs no mispredicted branch, and the next bag overwrites the excess.
 constexpr int64_t kChunk = 8;
 
 struct CheckedFeature : Feature {
@@ -65,8 +66,8 @@ class Block {
     }
   }
 
-  // Writes the bags from position `to` on, and returns where they end. Nothing is written at or
-  // past `limit`.
+  // Writes the block's bags in joined order from position `to` on, and returns where they end.
+  // Nothing is written at or past `limit`, where the next task's output starts.
   int64_t Interleave(int64_t samples, int32_t* offsets, int64_t to, int64_t limit) const {
     const int64_t features = job_.num_features;
     auto* ids = static_cast<Bits*>(job_.out_ids);
@@ -129,15 +130,13 @@ void Join(const FeatureJob& job, Threads& threads) {
   const Features features = Check(job);
   const int64_t samples = job.num_samples, bags = samples * job.num_features;
   int64_t total = IdsBefore(features, samples);
-  if (total > job.capacity) {  // The features overlap. Bad offsets make the lookup give NaN.
+  if (total > job.capacity) {  // The features overlap. Offsets of -1 make the lookup give NaN.
     std::fill_n(job.out_offsets, bags + 1, -1);
     total = 0;
   } else {
     const int64_t bytes = bags * kOverheadBytes + total * kOverheadBytes / 8;
-    const int64_t tasks = TaskCount(threads, bytes);
-    ParallelFor(threads, bytes, tasks, [&](int64_t task) {
-      JoinSamples<Bits, Weight>(job, features, samples * task / tasks,
-                                samples * (task + 1) / tasks);
+    ParallelRanges(threads, bytes, samples, [&](int64_t first, int64_t last) {
+      JoinSamples<Bits, Weight>(job, features, first, last);
     });
     job.out_offsets[bags] = total;
   }

@@ -1,4 +1,4 @@
-// Lists a lookup's ids as the entries of its table's gradient.
+// Lists a lookup's ids as the entries of its table's gradient, and finds the bag of each id.
 #include <algorithm>
 
 #include "ffi/cpu/ops/offsets.h"
@@ -34,10 +34,8 @@ void List(EntriesJob job, Threads& threads) {
   const BagCSR bags = job.gradient.bags = ValidOrEmpty(job.gradient.bags);
   const int64_t used = bags.End(), unused = job.out.size - used;
   const int64_t bytes = (used + bags.num_bags) * kOverheadBytes / 4;
-  const int64_t tasks = TaskCount(threads, bytes);
-  ParallelFor(threads, bytes, tasks, [&](int64_t task) {
-    ListBags<Sum>(job, bags.num_bags * task / tasks, bags.num_bags * (task + 1) / tasks);
-  });
+  ParallelRanges(threads, bytes, bags.num_bags,
+                 [&](int64_t first, int64_t last) { ListBags<Sum>(job, first, last); });
   std::fill_n(job.keys + used, unused, 0);
   std::fill_n(job.out.bag_ids + used, unused, -1);
   if (job.out.weights) std::fill_n(static_cast<Sum*>(job.out.weights) + used, unused, 0);
@@ -48,6 +46,12 @@ void List(EntriesJob job, Threads& threads) {
 
 void ListEntries(const EntriesJob& job, Threads& threads) {
   (job.gradient.accumulation_type == Float::kF64 ? List<double> : List<float>)(job, threads);
+}
+
+void IdBags(const CountJob& job, Threads&) {
+  const BagCSR bags = ValidOrEmpty(job.bags);
+  WriteBagIds(bags, 0, bags.num_bags, job.out);
+  std::fill(job.out + bags.End(), job.out + bags.num_ids, job.bags.num_bags);
 }
 
 }  // namespace embag

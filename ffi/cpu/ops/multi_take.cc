@@ -1,5 +1,5 @@
-// Lookups in several tables at once. Each table is an ordinary job on its own columns, so nothing
-// is sliced or concatenated.
+// Lookups of one id in each of several tables, and their gradients. Each table becomes an ordinary
+// job on a view of its columns of the joined matrix, so no rows are sliced or concatenated.
 #include <algorithm>
 #include <numeric>
 #include <vector>
@@ -10,10 +10,10 @@
 namespace embag {
 namespace {
 
-// The samples that go through all the tables together, while their joined rows stay cached.
+// This many samples are looked up in all the tables before the next, so joined rows stay cached.
 constexpr int64_t kBlockSamples = 256;
 
-// An id that does not fit stays outside the table.
+// Copies one table's column of ids. An id that does not fit in To becomes -1, and so is still bad.
 template <typename From, typename To>
 void CopyColumn(const void* ids, int64_t first, int64_t stride, int64_t count, void* to) {
   for (int64_t i = 0; i < count; ++i) {
@@ -22,20 +22,21 @@ void CopyColumn(const void* ids, int64_t first, int64_t stride, int64_t count, v
   }
 }
 
-// One table's ids for `count` samples from `first` on, as bags of one id held in `storage`.
-BagCSR FieldBags(const MultiTakeJob& job, int64_t field, int64_t first, int64_t count,
-                 void* storage) {
-  const int64_t fields = job.tables.size();
+// Returns table number `t`'s ids for `count` samples from `first` on, as bags of one id. The ids
+// are copied to `storage`.
+BagCSR BagsOfTable(const MultiTakeJob& job, int64_t t, int64_t first, int64_t count,
+                   void* storage) {
+  const int64_t num_tables = job.tables.size();
   BagCSR bags;
-  bags.wide_ids = job.wide_ids && job.tables[field].rows > INT32_MAX;
+  bags.wide_ids = job.wide_ids && job.tables[t].rows > INT32_MAX;
   const auto copy = bags.wide_ids  ? CopyColumn<int64_t, int64_t>
                     : job.wide_ids ? CopyColumn<int64_t, int32_t>
                                    : CopyColumn<int32_t, int32_t>;
-  copy(job.ids, first * fields + field, fields, count, storage);
+  copy(job.ids, first * num_tables + t, num_tables, count, storage);
   bags.ids = storage;
   bags.num_ids = bags.num_bags = count;
   bags.bag_size = 1;
-  bags.num_rows = job.tables[field].rows;
+  bags.num_rows = job.tables[t].rows;
   return bags;
 }
 
@@ -53,10 +54,10 @@ void MultiTake(const MultiTakeJob& job, Threads& threads) {
     const int64_t count = std::min(kBlockSamples, job.joined.rows - first);
     alignas(int64_t) char ids[kBlockSamples * sizeof(int64_t)];
     int64_t column = 0;
-    for (size_t field = 0; field < job.tables.size(); ++field) {
+    for (size_t t = 0; t < job.tables.size(); ++t) {
       PoolJob lookup;
-      lookup.bags = FieldBags(job, field, first, count, ids);
-      lookup.table = job.tables[field];
+      lookup.bags = BagsOfTable(job, t, first, count, ids);
+      lookup.table = job.tables[t];
       lookup.out = job.joined.Block(first, column, count, lookup.table.width);
       lookup.nan_on_bad_id = job.nan_on_bad_id;
       PoolSum(lookup, threads);
@@ -66,28 +67,28 @@ void MultiTake(const MultiTakeJob& job, Threads& threads) {
 }
 
 void MultiTakeTranspose(const MultiTakeJob& job, void* scratch, Threads& threads) {
-  const int64_t fields = job.tables.size(), samples = job.joined.rows;
+  const int64_t num_tables = job.tables.size(), samples = job.joined.rows;
   std::vector<int64_t> columns{0};
   int64_t bytes = LookupBytes(job);
   for (const DenseView& table : job.tables) {
     columns.push_back(columns.back() + table.width);
     bytes += table.Bytes();
   }
-  // The largest go first, so that the threads end together.
-  std::vector<int64_t> order(fields);
+  // The largest tables go first, so that the threads finish together.
+  std::vector<int64_t> order(num_tables);
   std::iota(order.begin(), order.end(), 0);
   std::sort(order.begin(), order.end(),
             [&](int64_t a, int64_t b) { return job.tables[a].Bytes() > job.tables[b].Bytes(); });
 
-  ParallelFor(threads, bytes, fields, [&](int64_t task) {
-    const int64_t field = order[task];
-    auto* own = static_cast<char*>(scratch) + field * (samples + 1) * kMultiScratchBytesPerId;
+  ParallelFor(threads, bytes, num_tables, [&](int64_t task) {
+    const int64_t t = order[task];
+    auto* table_scratch = static_cast<char*>(scratch) + t * (samples + 1) * kMultiScratchBytesPerId;
     GradientJob gradient;
-    gradient.bags = FieldBags(job, field, 0, samples, own);
-    gradient.out = job.tables[field];
-    gradient.cotangent = job.joined.Block(0, columns[field], samples, gradient.out.width);
+    gradient.bags = BagsOfTable(job, t, 0, samples, table_scratch);
+    gradient.out = job.tables[t];
+    gradient.cotangent = job.joined.Block(0, columns[t], samples, gradient.out.width);
     gradient.accumulation_type = job.joined.type == Float::kF64 ? Float::kF64 : Float::kF32;
-    TableGradient(gradient, own + (samples + 1) * sizeof(int64_t), threads);
+    TableGradient(gradient, table_scratch + (samples + 1) * sizeof(int64_t), threads);
   });
 }
 

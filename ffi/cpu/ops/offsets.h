@@ -1,4 +1,4 @@
-// Questions about a batch's offsets and ids.
+// What several operations need to know about a batch's offsets and ids.
 #pragma once
 
 #include <algorithm>
@@ -29,7 +29,7 @@ inline OffsetSummary Summarize(const BagCSR& bags) {
   return {bags.offsets[0] == 0 && signs >> 31 == 0 && bags.End() <= bags.num_ids, longest};
 }
 
-// The bags themselves if their offsets are valid, and otherwise no bags at all.
+// Returns the bags unchanged if their offsets are valid, and otherwise a batch of no bags.
 inline BagCSR ValidOrEmpty(BagCSR bags) {
   if (!Summarize(bags).valid) {
     bags.offsets = nullptr;
@@ -42,8 +42,9 @@ inline int64_t BagAt(const BagCSR& bags, int64_t position) {
   return FirstOf(bags.num_bags, [&](int64_t bag) { return bags.Begin(bag + 1) > position; });
 }
 
-// Gives each position of bags [first, last) its bag. To spare short bags a mispredicted branch
-// each, it marks where they start, and then carries the marks forward.
+// Sets out[position] to that position's bag, for bags [first, last): the offsets [0, 2, 2, 3] give
+// [0, 0, 2]. A loop over each short bag would mispredict its end, so for short bags this marks
+// where each starts, and then carries the marks forward.
 inline void WriteBagIds(const BagCSR bags, int64_t first, int64_t last, int32_t* out) {
   const int64_t begin = bags.Begin(first), end = bags.Begin(last);
   if (end - begin >= 16 * (last - first)) {
@@ -58,7 +59,7 @@ inline void WriteBagIds(const BagCSR bags, int64_t first, int64_t last, int32_t*
   for (int64_t i = begin; i < end; ++i) out[i] = bag = std::max(bag, out[i]);
 }
 
-// BagCSR::IsValid in the ids' own width, which lets the compiler vectorise a loop over them.
+// BagCSR::IsValid in the ids' type rather than in int64, so that a loop over ids can be vectorised.
 template <typename Id>
 class IdTest {
   using Bits = std::make_unsigned_t<Id>;

@@ -1,6 +1,6 @@
-// Whole operations: they check the offsets, split the work and run the kernels on the threads.
-// No result depends on the number of threads. With bad offsets no id is valid, and pooled results
-// are NaN.
+// The CPU's operations. Each takes a job, checks its offsets, splits the work into tasks and runs
+// the kernels. No result depends on the number of threads. With bad offsets no id is valid, and
+// pooled results are NaN.
 #pragma once
 
 #include <cstdint>
@@ -14,17 +14,17 @@
 
 namespace embag {
 
-// An operation that takes scratch needs this many bytes, aligned to 8, for each id and one more.
+// An operation with scratch needs (ids + 1) times this many bytes, aligned to 8.
 inline constexpr int64_t kScratchBytesPerId = 32;
 
-// Beside that, each of several tables needs its own copy of its ids.
+// MultiTakeTranspose needs that for each table, and also a copy of the table's column of ids.
 inline constexpr int64_t kMultiScratchBytesPerId = kScratchBytesPerId + sizeof(int64_t);
 
 // SortEntries needs less, because it writes the runs to its results and not to scratch.
 inline constexpr int64_t kSortScratchBytesPerId = 8;
 
-// The pooling job that sums each run: its table is the values, its ids are the entries' bags, and
-// its bags are the runs. The caller says where the sums go.
+// Returns the PoolJob that sums each run: its table is the values, its ids are the entries'
+// bag_ids, and its bags are the runs. The caller sets `out`.
 inline PoolJob SumsOfRuns(const SortedGrad& runs) {
   PoolJob job;
   job.table = runs.values;
@@ -41,6 +41,16 @@ inline PoolJob SumsOfRuns(const SortedGrad& runs) {
   return job;
 }
 
+// SortBags's result. All its arrays lie in the scratch.
+struct SortedBags {
+  SortedGrad runs;        // with rows and offsets; entries.bag_ids holds the ids' positions instead
+  const int32_t* bag_at;  // the bag of each position
+  void* spare;            // eight bytes for each entry, which the caller may use
+};
+
+// Groups the valid ids by the row that they name. The bags' offsets must be valid.
+SortedBags SortBags(const BagCSR& bags, void* scratch, Threads& threads);
+
 void PoolSum(const PoolJob& job, Threads& threads);
 // PoolSum for offsets that are known to be in order. They need not start at 0.
 void PoolSumUnchecked(const PoolJob& job, Threads& threads);
@@ -48,22 +58,21 @@ void PoolMax(const PoolJob& job, Threads& threads);
 void TableGradient(GradientJob job, void* scratch, Threads& threads);
 void MultiTake(const MultiTakeJob& job, Threads& threads);
 void MultiTakeTranspose(const MultiTakeJob& job, void* scratch, Threads& threads);
-void PutRows(const PutJob& job);
+void PutRows(const PutJob& job, Threads&);
 void JoinFeatures(const FeatureJob& job, Threads& threads);
 void MoveColumns(const ColumnsJob& job, Threads& threads);
 void StackTables(const StackJob& job, Threads& threads);
 void RowDot(const RowDotJob& job, Threads& threads);
 void IdNorms(const NormJob& job, Threads& threads);
 void IdCounts(const CountJob& job, void* scratch, Threads& threads);
-void BagSizes(const CountJob& job);
-void IdBags(const CountJob& job);
+void BagSizes(const CountJob& job, Threads&);
+void IdBags(const CountJob& job, Threads&);
 Fault FirstFault(const std::vector<IdCheck>& checks);
 
 void ListEntries(const EntriesJob& job, Threads& threads);
 void SortEntries(const SortJob& job, void* scratch, Threads& threads);
 void Coalesce(const CoalesceJob& job, void* scratch, Threads& threads);
 void ConsumeRuns(RunJob job, Threads& threads);
-void RowwiseAdagrad(const RowwiseJob& job, Threads& threads);
 
 void FindKeys(const FindJob& job, Threads& threads);
 void InsertKeys(const InsertJob& job, Threads& threads);

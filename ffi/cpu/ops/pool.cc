@@ -1,3 +1,4 @@
+// The forward pass: each bag's sum or maximum of rows.
 #include <algorithm>
 #include <atomic>
 #include <cstring>
@@ -15,7 +16,7 @@ namespace {
 // All bits set is a NaN in each float type.
 void FillNaN(void* data, int64_t bytes) { std::memset(data, 0xff, bytes); }
 
-// The job of pooling positions [span[0], span[1]) as its only bag.
+// Returns a job whose only bag is the ids at positions [span[0], span[1]).
 PoolJob OneBag(PoolJob job, const int32_t* span) {
   job.bags.offsets = span;
   job.bags.num_bags = 1;
@@ -23,8 +24,8 @@ PoolJob OneBag(PoolJob job, const int32_t* span) {
   return job;
 }
 
-// The bags of more than kPieceIds ids. Their pieces are pooled as separate tasks, and then
-// combined.
+// Handles the bags of more than kPieceIds ids. Each piece of such a bag is pooled by a separate
+// task into a partial row, and Combine then pools each bag's partial rows.
 class LongBags {
  public:
   LongBags(const PoolJob& job, PoolKernel* kernel, bool is_max, int64_t longest)
@@ -95,8 +96,8 @@ class LongBags {
   std::vector<int64_t> bags_;
   std::vector<int32_t> first_piece_;  // for each long bag, and a closing entry
   std::vector<int32_t> spans_;        // each piece's first and closing position
-  std::vector<int32_t> piece_ids_;
-  DenseView partials_;  // a row per piece
+  std::vector<int32_t> piece_ids_;    // each piece's row of partials_, or -1 to skip it
+  DenseView partials_;                // a row per piece
   std::unique_ptr<char[]> storage_;
   std::unique_ptr<int32_t[]> argmax_;
 };
@@ -126,7 +127,7 @@ void Pool(const PoolJob& job, bool is_max, OffsetSummary offsets, Threads& threa
   PoolKernel* kernel = is_max ? kernels.max : job.OnlyCopies() ? kernels.copy : kernels.sum;
   LongBags long_bags(job, kernel, is_max, offsets.longest);
 
-  // Ranges of bags get equal shares of the ids and bags together.
+  // Each task takes a range of bags. The ranges are cut so that ids plus bags are equal in each.
   const int64_t steps = bags.End() - bags.Begin(0) + bags.num_bags;
   const int64_t bytes = steps * BytesPerRead(job.table);
   const int64_t ranges = TaskCount(threads, bytes);

@@ -4,7 +4,7 @@
 
 namespace embag {
 
-void PutRows(const PutJob& job) {
+void PutRows(const PutJob& job, Threads&) {
   if (job.table.width == 0) return;
   for (int64_t position = 0; position < job.bags.num_ids; ++position) {
     const int64_t id = job.bags.Id(position);

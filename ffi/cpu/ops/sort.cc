@@ -1,10 +1,9 @@
 // The CPU's one sort, for dense gradients, for counts of ids, and for row-sparse gradients.
 //
 // The entries are first dealt into parts by the top bits of their rows. Each part is then one task,
-// which sorts it in the cache on only the bits in which its rows differ. A short table inside a
-// tall stack thus costs one counting pass. The sort is stable, so it has one result for any
-// threads.
-#include "ffi/cpu/ops/sort.h"
+// which sorts it in the cache on only the bits in which its rows differ. So the ids of a short
+// table inside a tall stack cost one counting pass. The sort is stable, so its result does not
+// depend on the threads.
 
 #include <algorithm>
 #include <memory>
@@ -18,12 +17,11 @@
 namespace embag {
 namespace {
 
-// An entry is `row << 32 | payload`.
+// An entry is `row << 32 | payload`. The payload is the entry's position or its bag.
 using Entry = uint64_t;
 uint32_t RowOf(Entry entry) { return entry >> 32; }
 
-// Twice this many entries, and the counters of a digit, fit the second-level cache with room to
-// spare.
+// A part, its spare array and one digit's counters should fit easily in the second-level cache.
 constexpr int64_t kEntriesPerPart = 4096;
 constexpr int kMaxDigitBits = 11, kMaxBinBits = 10;
 // Sorting an entry takes about as long as streaming this many bytes.
@@ -38,7 +36,8 @@ struct Part {
   int64_t num_runs = 0;
 };
 
-// Deals the entries whose rows lie in the table into parts of neighbouring bins of rows.
+// Copies the entries to `to`, grouped into bins by their rows' top bits, and drops those whose rows
+// lie outside the table. Returns the parts, each of which is one or more neighbouring bins.
 template <typename EntryAt>
 std::vector<Part> Deal(int64_t size, int64_t num_rows, EntryAt entry_at, Entry* to,
                        Threads& threads) {
@@ -52,9 +51,10 @@ std::vector<Part> Deal(int64_t size, int64_t num_rows, EntryAt entry_at, Entry* 
     ParallelFor(threads, size * kBytesPerEntry, counts.size() / stride, [&](int64_t share) {
       const auto at = entry_at;
       const int64_t count = counts.size() / stride, rows = num_rows, by = shift;
-      uint32_t* own = &counts[share * stride];
+      uint32_t* counters = &counts[share * stride];
       for (int64_t i = size * share / count, end = size * (share + 1) / count; i < end; ++i) {
-        if (const Entry entry = at(i); RowOf(entry) < rows) visit(entry, own[entry >> 32 >> by]);
+        if (const Entry entry = at(i); RowOf(entry) < rows)
+          visit(entry, counters[entry >> 32 >> by]);
       }
     });
   };
@@ -108,7 +108,7 @@ const Entry* SortPart(const Part& part, Entry* from, Entry* to) {
 // Writes each run of a sorted part as `row << 32 | offset`, and returns their number. The runs may
 // overwrite the entries.
 int64_t FindRuns(const Part part, const Entry* sorted, Entry* runs) {
-  // The loop does not branch on the data: a slot is rewritten until a run claims it.
+  // The loop does not branch on the data: runs[count] is overwritten until a new row starts.
   int64_t count = 0, previous = -1;
   for (int64_t i = 0; i < part.end - part.begin; ++i) {
     const int64_t row = RowOf(sorted[i]);
@@ -123,9 +123,9 @@ void CopyPayloads(int64_t first, const Entry* sorted, int64_t count, int32_t* to
   std::transform(sorted, sorted + count, to + first, [](Entry entry) { return int32_t(entry); });
 }
 
-// Sorts `size` entries into the rows and offsets of `runs`, in 8 bytes of scratch for each, and
-// returns the number of runs. `entry_at(position)` gives a row outside the table to drop an entry.
-// `place(first, sorted, count)` is told of the entries that come from position `first` on.
+// Sorts `size` entries, fills the rows and offsets of `runs`, and returns the number of runs. It
+// needs 8 bytes of scratch per entry. entry_at(position) gives an entry, with a row outside the
+// table to drop it. place(first, sorted, count) receives the sorted entries [first, first + count).
 template <typename EntryAt, typename Place>
 int64_t SortIntoRuns(int64_t size, int64_t num_rows, void* scratch, const SortedGrad runs,
                      Threads& threads, EntryAt entry_at, Place place) {
@@ -135,7 +135,7 @@ int64_t SortIntoRuns(int64_t size, int64_t num_rows, void* scratch, const Sorted
   const int64_t kept = parts.empty() ? 0 : parts.back().end;
   ParallelFor(threads, kept * kBytesPerEntry, parts.size(), [&](int64_t task) {
     Part& part = parts[task];
-    // Its own spare stays in the cache from one part to the next.
+    // A thread's allocator tends to reuse this memory for its next part, so it stays in the cache.
     const std::unique_ptr<Entry[]> spare(new Entry[part.end - part.begin]);
     const Entry* sorted = SortPart(part, dealt + part.begin, spare.get());
     place(part.begin, sorted, part.end - part.begin);
@@ -162,7 +162,7 @@ void Permute(int64_t first, const Entry* sorted, int64_t count, const void* from
   }
 }
 
-// How many keys are left without the zeros at their end, which are a batch's unused capacity.
+// Returns `size` less the trailing blocks of zero keys, which are a batch's unused capacity.
 int64_t WithoutUnusedTail(const uint32_t* keys, int64_t size) {
   constexpr int64_t kBlock = 64;
   while (size >= kBlock &&

@@ -1,6 +1,6 @@
-// The table's dense gradient. In general the ids are sorted, and each touched row is then one sum
-// in registers. Where the sort would cost more than the sums, each cotangent is added straight to
-// its row. The choice depends on the sizes alone, and so the same call always gives the same bits.
+// The table's dense gradient. Usually the ids are sorted, and each touched row is then one sum in
+// registers. Where the sort would cost more than the sums, each cotangent is added straight to its
+// row. The choice depends only on the sizes, so the same call always gives the same bits.
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -9,7 +9,6 @@
 #include "ffi/cpu/isa.h"
 #include "ffi/cpu/ops/offsets.h"
 #include "ffi/cpu/ops/ops.h"
-#include "ffi/cpu/ops/sort.h"
 
 namespace embag {
 namespace {
@@ -18,16 +17,16 @@ namespace {
 // clearing kClearedBytesPerId of the result, which other threads do during the sort.
 constexpr int64_t kNarrowBytes = 256;
 constexpr int64_t kClearedBytesPerId = 256;
-// For a result this large, the sort is too short to be worth overlapping with the clearing.
+// With more bytes of result per id than this, the sort is too short to overlap with the clearing.
 constexpr int64_t kSortFirstBytesPerId = 1024;
-// SumCopies makes a copy of the gradient for every kMinIdsPerCopy ids at most. Wide rows need
-// kMinWideCopies to keep the threads as busy as the sorted sums do.
+// SumCopies gives each copy of the gradient at least kMinIdsPerCopy ids. For wide rows it is used
+// only with kMinWideCopies or more, since fewer keep the threads less busy than sorted sums do.
 constexpr int64_t kMinIdsPerCopy = 2048;
 constexpr int64_t kMinWideCopies = 8;
 constexpr int64_t kMaxCopies = 64;
-// Threads that added into neighbouring cache lines would keep taking them from each other.
+// The gap between copies. Threads that write neighbouring cache lines slow each other down.
 constexpr int64_t kGapBytes = 128;
-// Longer chains of additions are left to the sorted sums, which round less.
+// More additions into one copy would round worse than the sorted sums, which work in pieces.
 constexpr int64_t kMaxIdsPerCopy = 1 << 20;
 
 // Turns the sorted positions into entries, in place.
@@ -39,7 +38,7 @@ void WriteEntries(const GradientJob job, const int32_t* bag_at, const Entries en
   }
 }
 
-// Sorts the ids, and gives the pooling job that sums each touched row of the gradient.
+// Sorts the ids, and returns the PoolJob that sums each touched row of the gradient.
 PoolJob TransposedJob(const GradientJob& job, void* scratch, Threads& threads) {
   auto [runs, bag_at, spare] = SortBags(job.bags, scratch, threads);
   runs.values = job.cotangent;
@@ -88,7 +87,8 @@ void ClearAndSum(const PoolJob& sums, Threads& threads) {
   }
 }
 
-// Each share of the ids adds into its own copy of the gradient, and the copies are summed in order.
+// Adds each share of the ids into a separate copy of the gradient, and then sums the copies in
+// order. Each row of `copies` is one flattened copy.
 void SumCopies(const GradientJob& job, const DenseView& copies, Threads& threads) {
   ScatterKernel* scatter = ActiveKernels().scatter;
   const int64_t ids = job.bags.End();

@@ -1,11 +1,12 @@
-// Finds a vocabulary's keys, and gives rows to new ones. The steps and their order are those of the
-// reference in jax_embag/_primitives/insert_keys.py, and the two leave the same bits in every
-// array.
+// Finds a vocabulary's keys, and gives rows to new ones. It follows the steps of the reference in
+// jax_embag/_primitives/insert_keys.py, which also explains the constants. The two must leave the
+// same bits in every array.
 #include <algorithm>
 #include <functional>
 #include <random>
 #include <vector>
 
+#include "ffi/cpu/huge_pages.h"
 #include "ffi/cpu/isa.h"
 #include "ffi/cpu/key_index.h"
 #include "ffi/cpu/ops/ops.h"
@@ -24,12 +25,13 @@ struct NewKey {
   uint64_t hash;
   uint32_t position;         // of its first appearance
   uint32_t count = 0;        // how often it has been seen
-  int32_t row = -1;          // the one that it gets
+  int32_t row = -1;          // -1 until it is given a row
   uint32_t* slot = nullptr;  // reserved for it in the index
 };
 using NewKeys = std::vector<NewKey>;
 
-// A bit for each of 16 words that passes a test of four at a time. It takes no branch.
+// Returns a mask whose bit i says whether words[i] passes `test`, for 16 words, without a branch.
+// `test` takes a vector of four words.
 template <typename Test>
 uint32_t Passing(const uint32_t* words, Test test) {
   typedef uint32_t Four __attribute__((vector_size(16), aligned(4)));
@@ -47,7 +49,7 @@ uint32_t* SlotWith(uint32_t* bucket, uint32_t value) {
   return found ? bucket + __builtin_ctz(found) : nullptr;
 }
 
-// Calls visit(i) for each number below `count`, a while after it has prefetched address(i).
+// Calls visit(i) for each i below `count`, having prefetched address(i) some steps earlier.
 template <typename Address, typename Visit>
 void VisitAhead(int64_t count, Address address, Visit visit) {
   for (int64_t i = -kPrefetchDistance; i < count; ++i) {
@@ -56,12 +58,13 @@ void VisitAhead(int64_t count, Address address, Visit visit) {
   }
 }
 
-// Returns how many distinct rows were found, and lists the positions of the other ids.
+// Marks the rows that were found as used now, and returns how many distinct ones there are. Fills
+// `missing` with the positions of the ids that have no row.
 int64_t MarkFoundRows(const InsertJob& job, int64_t used, std::vector<uint32_t>& missing) {
   const int32_t* rows = job.find.rows;
   const uint32_t now = *job.clock;
   uint32_t* last_used = job.last_used;
-  uint32_t spare = now;  // It stands for the time of an id without a row, which saves a branch.
+  uint32_t spare = now;  // An id without a row writes its time here, which saves a branch.
   int64_t distinct = 0, count = 0;
   missing.resize(used + 1);
   VisitAhead(
@@ -78,8 +81,8 @@ int64_t MarkFoundRows(const InsertJob& job, int64_t used, std::vector<uint32_t>&
   return distinct;
 }
 
-// Lists the missing ids' keys in the order in which they appear. Each of those ids gets its key's
-// number in place of a row.
+// Returns the missing ids' distinct keys, in order of first appearance. For now, each missing id's
+// element of job.rows holds its key's index in that list.
 NewKeys DistinctKeys(const FindJob& job, const std::vector<uint32_t>& missing) {
   // The salt changes no result. Without it, chosen keys could make this take quadratic time.
   static const uint64_t salt = std::random_device()();
@@ -101,7 +104,8 @@ NewKeys DistinctKeys(const FindJob& job, const std::vector<uint32_t>& missing) {
   return keys;
 }
 
-// Adds the sightings of earlier calls, and then puts each total at the front of its bucket.
+// Adds to each key's count its count from earlier calls, and then stores the total at the front of
+// its bucket, which pushes the bucket's oldest count out.
 void AddCounts(const Buckets& counts, NewKeys& keys) {
   const auto bucket_of = [&](int64_t i) { return counts.At(keys[i].hash); };
   const auto tag_of = [&](int64_t i) -> uint32_t { return (keys[i].hash >> 32) & ~kCountMask; };
@@ -151,8 +155,9 @@ std::vector<uint32_t> TakeFreeRows(const InsertJob& job, size_t wanted) {
   return rows;
 }
 
-// The `wanted` rows that have been unused for longest in the hand's next window, in the window's
-// order. There may be fewer. `in_use` rows belong to this call.
+// Returns up to `wanted` rows to evict. It looks at a window of blocks of rows from all over the
+// table, starting at the hand, and takes the rows unused for longest, in the window's order.
+// `in_use` is the number of rows that this call uses, which cannot be evicted.
 std::vector<uint32_t> ChooseVictims(const InsertJob& job, int64_t wanted, int64_t in_use) {
   const uint32_t num_rows = job.find.num_rows, now = *job.clock, hand = *job.hand;
   const uint32_t blocks = 1u << (31 - __builtin_clz(2 * ((num_rows - 1) / kBlockRows) + 1));
@@ -170,11 +175,11 @@ std::vector<uint32_t> ChooseVictims(const InsertJob& job, int64_t wanted, int64_
       [&](int64_t i) {
         const uint32_t first = first_row(i), count = std::min(kBlockRows, num_rows - first);
         const uint32_t* __restrict times = job.last_used + first;
-        uint32_t* __restrict own = &ages[i * kBlockRows];
-        for (size_t k = 0; k < count; ++k) own[k] = now - times[k];
+        uint32_t* __restrict block_ages = &ages[i * kBlockRows];
+        for (size_t k = 0; k < count; ++k) block_ages[k] = now - times[k];
       });
-  // Bit by bit, finds the greatest age that enough rows have reached. It is at least 1, which
-  // spares this call's rows. `older` counts the ages above it, and so stays below `wanted`.
+  // Finds, bit by bit, the greatest age that `wanted` rows have reached. This cutoff is at least 1,
+  // which spares this call's rows. `older` counts the ages above it, and so stays below `wanted`.
   uint32_t cutoff = 0, all_bits = 1;
   int64_t older = 0;
   for (const uint32_t age : ages) all_bits |= age;
@@ -190,13 +195,13 @@ std::vector<uint32_t> ChooseVictims(const InsertJob& job, int64_t wanted, int64_
   std::vector<uint32_t> victims(wanted + 1);
   int64_t count = 0, ties = wanted - older;
   for (int64_t i = 0; i < window; ++i) {
-    const uint32_t* own = &ages[i * kBlockRows];
-    uint32_t old = Passing(own, [&](auto four) { return four >= cutoff; });
+    const uint32_t* block_ages = &ages[i * kBlockRows];
+    uint32_t old = Passing(block_ages, [&](auto four) { return four >= cutoff; });
     for (; old != 0; old &= old - 1) {
       const int k = __builtin_ctz(old);
       victims[count] = first_row(i) + k;
-      ties -= own[k] == cutoff;
-      count += (own[k] > cutoff) | (ties >= 0);
+      ties -= block_ages[k] == cutoff;
+      count += (block_ages[k] > cutoff) | (ties >= 0);
     }
   }
   victims.resize(count);
@@ -239,21 +244,31 @@ void GiveRows(const InsertJob& job, NewKeys& keys, int64_t rows_found) {
   }
 }
 
+void Find(const FindJob& job, Threads& threads) {
+  FindKernel* kernel = ActiveKernels().find;
+  ParallelRanges(threads, job.num_ids * 4 * kOverheadBytes, job.num_ids,
+                 [&](int64_t begin, int64_t end) { kernel(job, begin, end); });
+}
+
+// A vocabulary's arrays are read at random, so they gain from huge pages as a table does.
+TableVisit VisitOf(void* data, int64_t words) { return TableVisit({data, Float::kF32, words, 1}); }
+TableVisit VisitOf(const Buckets& buckets) {
+  return VisitOf(buckets.slots, (int64_t{buckets.mask} + 1) * kBucketSlots);
+}
+
 }  // namespace
 
 void FindKeys(const FindJob& job, Threads& threads) {
-  if (job.num_ids == 0) return;
-  FindKernel* kernel = ActiveKernels().find;
-  const int64_t bytes = job.num_ids * 4 * kOverheadBytes, tasks = TaskCount(threads, bytes);
-  ParallelFor(threads, bytes, tasks, [&](int64_t task) {
-    kernel(job, job.num_ids * task / tasks, job.num_ids * (task + 1) / tasks);
-  });
+  const TableVisit visits[] = {VisitOf(job.index), VisitOf(job.keys, int64_t{2} * job.num_rows)};
+  Find(job, threads);
 }
 
 void InsertKeys(const InsertJob& job, Threads& threads) {
   FindJob find = job.find;
+  const TableVisit visits[] = {VisitOf(find.index), VisitOf(find.keys, int64_t{2} * find.num_rows),
+                               VisitOf(job.last_used, find.num_rows), VisitOf(job.counts)};
   const int64_t used = find.num_ids = std::clamp<int64_t>(*job.used, 0, job.find.num_ids);
-  FindKeys(find, threads);
+  Find(find, threads);
   std::fill(find.rows + used, find.rows + job.find.num_ids, -1);
   std::fill_n(job.new_rows, job.find.num_ids, -1);
   ++*job.clock;

@@ -97,7 +97,7 @@ EMBAG_INLINE void Narrow(Vec<float, N> value, Half* to) {
   const Bits bits = BitCast<Bits>(value);
   const Bits magnitude = bits & 0x7fffffff;
   const Bits normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
-  // Floats near one half are 2^-24 apart, as subnormal halves are, so the addition rounds for us.
+  // Floats just above 0.5 are 2^-24 apart, as subnormal float16s are, so adding 0.5 rounds for us.
   const Bits subnormal = BitCast<Bits>(BitCast<Vec<float, N>>(magnitude) + 0.5f) - 0x3f000000;
   const Bits finite = magnitude < (113u << 23) ? subnormal : normal;
   const Bits special = magnitude > 0x7f800000 ? Splat<Bits>(0x7e00u) : Splat<Bits>(0x7c00u);

@@ -1,4 +1,4 @@
-// What the kernels include: the instruction set being compiled, and loads of any element type.
+// The header that kernels include: the instruction set being compiled, and loads of any type.
 #pragma once
 
 #include <type_traits>
@@ -15,7 +15,7 @@ inline constexpr int64_t kLineBytes = 64;
 template <typename Sum>
 inline constexpr int kFullLanes = kVectorBytes / sizeof(Sum);
 
-// Loads N elements as the type that sums run in.
+// Loads N elements and converts them to Sum, the type that sums run in.
 template <typename Sum, int N, typename T>
 EMBAG_INLINE Vec<Sum, N> Load(const T* from) {
   if constexpr (std::is_floating_point_v<T>) {
@@ -25,7 +25,8 @@ EMBAG_INLINE Vec<Sum, N> Load(const T* from) {
   }
 }
 
-// What a loop carries from one id to the next. GCC keeps a vector of one lane in memory.
+// The type of a running sum of N lanes. For one lane it is a scalar, because GCC would keep a
+// one-lane vector in memory and not in a register.
 template <typename T, int N>
 using Carried = std::conditional_t<N == 1, T, Vec<T, N>>;
 
@@ -39,7 +40,8 @@ EMBAG_INLINE Carried<LaneInt<Sum>, N> LoadLaneInts(const int32_t* from) {
   return BitCast<Carried<LaneInt<Sum>, N>>(wide);
 }
 
-// Folds the lanes into one, by halves. `fold` takes two vectors of any one lane count.
+// Reduces a vector to one number, by folding its halves together repeatedly. `fold` must accept two
+// vectors of any lane count.
 template <typename T, int N, typename Fold>
 EMBAG_INLINE T FoldLanes(Vec<T, N> value, Fold fold) {
   if constexpr (N == 1) {

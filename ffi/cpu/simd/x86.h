@@ -1,4 +1,4 @@
-// The conversions and roots of four and eight lanes that AVX2 and AVX-512 share.
+// The conversions and square roots, on four and eight lanes, that AVX2 and AVX-512 share.
 #pragma once
 
 #include <immintrin.h>

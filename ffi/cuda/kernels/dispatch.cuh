@@ -8,7 +8,7 @@
 
 namespace embag::cuda {
 
-// A table's elements, the sums, and how many columns a thread takes.
+// The types of a table's elements and of the sums, and how many columns a thread takes.
 template <typename Element_, typename Sum_, int kLanes_>
 struct Shape {
   using Element = Element_;
@@ -18,8 +18,9 @@ struct Shape {
   static constexpr bool kIsLarge = kLanes > 4 || sizeof(Sum) == 8;
 };
 
-// The widest pack, in columns, that divides the rows of all these matrices and is aligned in each.
-// XLA may hand over a slice of a buffer, so the addresses count too.
+// Returns the most columns, up to `lanes`, that a thread can load at once from all these matrices.
+// The number must divide their widths and strides, and leave every load aligned. XLA may hand over
+// a slice of a buffer, so the addresses count too.
 inline int CommonLanes(std::initializer_list<DenseView> matrices, int lanes = kLoadBytes / 2) {
   for (const DenseView& matrix : matrices) {
     const auto fits = [&] {
@@ -33,7 +34,7 @@ inline int CommonLanes(std::initializer_list<DenseView> matrices, int lanes = kL
   return lanes;
 }
 
-// An int32 array that is shaped like `like`, for CommonLanes.
+// Views an optional int32 array with the shape of `like` as floats, for CommonLanes.
 inline DenseView Int32sLike(const DenseView& like, const int32_t* data) {
   return {const_cast<int32_t*>(data), Float::kF32, data ? like.rows : 0, like.width};
 }

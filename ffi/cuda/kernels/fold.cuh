@@ -1,4 +1,4 @@
-// Folds a row into one number, on a team of threads that ForEach launched. Every thread of the team
+// Reduces a row to one number, on a team of threads that ForEach launched. Every thread of the team
 // must make the same calls, and gets the same result.
 #pragma once
 
@@ -6,7 +6,8 @@
 
 namespace embag::cuda {
 
-// The threads for one row. Each gets two packs or more, since a larger team needs another shuffle.
+// Returns the size of the team for a row. Each thread gets at least two packs, because doubling the
+// team costs another shuffle.
 inline int TeamFor(int64_t packs) {
   int team = 1;
   while (team < kWarpThreads && 4 * team <= packs) team *= 2;
@@ -15,10 +16,10 @@ inline int TeamFor(int64_t packs) {
 
 EMBAG_DEVICE bool LeadsTeam() { return threadIdx.x == 0; }
 
-// `fold` must commute.
+// Combines the `total`s of the team's threads. `fold` must be commutative.
 template <typename T, typename Fold>
 EMBAG_DEVICE T FoldTeam(T total, Fold fold) {
-  // Only the team is named: the others in its warp may have left, or taken another branch.
+  // The mask names only the team, because the warp's other threads may have exited or branched.
   const unsigned first = threadIdx.y * blockDim.x % kWarpThreads;
   const unsigned mask = ~0u >> (kWarpThreads - blockDim.x) << first;
   for (int distance = blockDim.x / 2; distance > 0; distance /= 2) {
@@ -41,7 +42,7 @@ struct Larger {
   }
 };
 
-// Folds term(element) over the row whose packs `read` gives. Zero must be neutral to `fold`.
+// Combines term(element) over a row with `fold`. read(pack) gives a pack. fold(x, 0) must be x.
 template <typename Reader, typename Term, typename Fold>
 EMBAG_DEVICE auto FoldElements(uint32_t packs, Reader read, Term term, Fold fold) {
   decltype(term(0)) total = 0;
@@ -54,8 +55,8 @@ EMBAG_DEVICE auto FoldElements(uint32_t packs, Reader read, Term term, Fold fold
   return FoldTeam(total, fold);
 }
 
-// Dividing by the largest element first keeps the powers from overflowing or vanishing. Each norm
-// here is multiplied by `factor` before it can overflow.
+// The three functions below return a row's norm times `factor`, which they apply before the norm
+// can overflow. This one divides by the largest element, so the powers neither overflow nor vanish.
 template <typename Sum, typename Reader, typename Power, typename Root>
 EMBAG_DEVICE Sum ScaledNorm(int64_t packs, Reader read, Sum factor, Power power, Root root) {
   const Sum largest = FoldElements(packs, read, [](Sum x) { return std::abs(x); }, Larger{});

@@ -8,10 +8,10 @@
 
 namespace embag::cuda {
 
-inline constexpr uint32_t kNoRow = kMaxRows;
+inline constexpr uint32_t kSkippedRow = kMaxRows;
 
-// A lookup's ids. They are checked as BagCSR does, but int32 ids in 32-bit arithmetic, which takes
-// a GPU half the instructions.
+// Reads a lookup's ids. It checks them by BagCSR's rules, but uses 32-bit arithmetic for int32 ids,
+// which takes a GPU half the instructions.
 struct BagIds {
   const void* ids;
   bool wide;
@@ -26,8 +26,8 @@ struct BagIds {
         padding(bags.padding),
         height(wide ? bags.num_rows : std::min(bags.num_rows, int64_t{1} << 31)) {}
 
-  // Gives the rows of the range's first N ids, with kNoRow for an id that is not valid or lies past
-  // the end. Sets `bad` if an id lies outside the table and is not padding.
+  // Sets `rows` to the range's first N ids, with kSkippedRow for an id that is not valid or lies
+  // past the range's end. Sets `bad` if an id lies outside the table and is not padding.
   template <int N>
   EMBAG_DEVICE void ReadRows(Range range, Pack<uint32_t, N>& rows, uint32_t& bad) const {
     wide ? ReadAs<uint64_t>(range, rows, bad) : ReadAs<uint32_t>(range, rows, bad);
@@ -42,13 +42,13 @@ struct BagIds {
       // With `&&`, nvcc would branch for each id.
       const bool counts = (i < range.Size()) & (((given[i] ^ Id(padding)) | no_padding) != 0);
       const bool in_table = given[i] < Id(height);
-      rows[i] = counts & in_table ? given[i] : kNoRow;
+      rows[i] = counts & in_table ? given[i] : kSkippedRow;
       bad |= counts & !in_table;
     }
   }
 };
 
-// The bags of a gradient's entries, which name rows of its values. None is bad.
+// Reads a gradient's bag_ids, which name rows of its values. One outside them is skipped, not bad.
 struct EntryIds {
   const int32_t* bag_ids;
   uint32_t height;
@@ -56,8 +56,8 @@ struct EntryIds {
   template <int N>
   EMBAG_DEVICE void ReadRows(Range range, Pack<uint32_t, N>& rows, uint32_t&) const {
     EMBAG_UNROLL for (unsigned i = 0; i < N; ++i) {
-      const uint32_t bag = i < range.Size() ? (bag_ids + range.begin)[i] : kNoRow;
-      rows[i] = bag < height ? bag : kNoRow;
+      const uint32_t bag = i < range.Size() ? (bag_ids + range.begin)[i] : kSkippedRow;
+      rows[i] = bag < height ? bag : kSkippedRow;
     }
   }
 };
@@ -73,7 +73,7 @@ struct Gather {
 
   // Calls add(position, weight, values, row) for the ids of a range, in order, and returns whether
   // one was bad. For an id that is not valid, and for a few positions past the end, the row is
-  // kNoRow, the weight is 1 and the values are zeros. A sum can add those without a test.
+  // kSkippedRow, the weight is 1 and the values are zeros, so a sum needs no test for them.
   //
   // Only loads that are in flight together hide the wait for memory. So a round asks for kGroup
   // rows, their weights and the next round's ids before it uses any, and then waits once. ptxas is
@@ -89,7 +89,7 @@ struct Gather {
       RowPack<Element, S::kLanes> values[kGroup];
       Sum factors[kGroup];
       EMBAG_UNROLL for (int i = 0; i < kGroup; ++i) {
-        const bool valid = rows[i] != kNoRow;
+        const bool valid = rows[i] != kSkippedRow;
         values[i] = ReadRow<Element, S::kLanes>(table, rows[i], column, valid);
         factors[i] = valid && weights ? (static_cast<const Sum*>(weights) + at)[i] : 1;
       }

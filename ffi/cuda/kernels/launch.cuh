@@ -1,5 +1,5 @@
-// The ways that threads are laid over work. None launches an empty grid, which CUDA refuses, and
-// all use the grid's first axis alone, because the others end at 65,535 blocks.
+// Launches a lambda over items, or over the packs of rows. No function here launches an empty grid,
+// which CUDA refuses. All use only the grid's first axis, because the others end at 65,535 blocks.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +19,7 @@ inline constexpr int kThreadsAt40Registers = 1536;
 inline constexpr int kThreadsAt48Registers = 1280;
 inline constexpr int kThreadsAt64Registers = 1024;
 
-// sm_75 holds no more than this, and on sm_80 a higher bound makes the float32 sum spill.
+// sm_75 holds no more than 1,024 threads, and on sm_80 a higher bound makes the float32 sum spill.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
 inline constexpr int kMostResident = 1024;
 #else
@@ -46,7 +46,7 @@ void Launch(const Call& call, int64_t blocks, dim3 block, void (*kernel)(Paramet
   Check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
 }
 
-// A row's packs, cut into equal tiles of at most `most` threads.
+// Cuts a row's packs into equal tiles of at most `most`, with a thread for each pack of a tile.
 struct Tiles {
   unsigned packs;
   unsigned count;
@@ -55,9 +55,10 @@ struct Tiles {
   Tiles(int64_t row_packs, int most)
       : packs(row_packs), count(CeilDiv(packs, most)), threads(CeilDiv(packs, count)) {}
 
-  // Neighbouring blocks take the tiles of the same work. A pack may lie past the row's end.
+  // Neighbouring blocks take the tiles of the same rows. Work numbers those groups of blocks, and
+  // ThreadPack is this thread's pack, which in the last tile may lie past the row's end.
   EMBAG_DEVICE uint32_t Work() const { return blockIdx.x / count; }
-  EMBAG_DEVICE uint32_t OwnPack() const { return blockIdx.x % count * threads + threadIdx.x; }
+  EMBAG_DEVICE uint32_t ThreadPack() const { return blockIdx.x % count * threads + threadIdx.x; }
 };
 
 // __grid_constant__ lets a function's captures be indexed without a copy in local memory.
@@ -71,11 +72,11 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kResident>)
 template <int kResident, typename F>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kResident>)
     PackKernel(const __grid_constant__ F f, uint32_t rows, Tiles tiles) {
-  const uint32_t row = tiles.Work() * blockDim.y + threadIdx.y, pack = tiles.OwnPack();
+  const uint32_t row = tiles.Work() * blockDim.y + threadIdx.y, pack = tiles.ThreadPack();
   if (row < rows && pack < tiles.packs) f(row, pack);
 }
 
-// Calls f(i) for each i below `count`, on `team` threads together: a power of two up to a warp.
+// Calls f(i) for each i below `count`, on each of `team` threads: a power of two, up to a warp.
 template <int kResident = kThreadsAt40Registers, typename F>
 void ForEach(const Call& call, int64_t count, F f, int team = 1) {
   const dim3 block(team, kBlockThreads / team);

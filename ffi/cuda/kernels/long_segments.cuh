@@ -1,10 +1,10 @@
-// Reduces each segment in an order that follows from that segment alone, and with no atomics.
+// Reduces each bag or run with no atomics, in an order that depends only on that segment's length.
 //
-// A segment is cut into pieces of kPiece terms, from its start. The kernel that wants its total
+// A segment is cut into pieces of kPiece terms, from its start. The kernel that uses its total
 // reduces the first piece. Two kernels run before it, so that a long segment spreads over the GPU:
 //
 //   1. Each later piece is reduced into slot (the piece's first position) / kPiece. No two pieces
-//      share a slot, because each follows kPiece terms of its segment.
+//      share a slot, because at least kPiece terms lie between their starts.
 //   2. Where a segment has more than kFewSlots slots, a block merges them into the first of them.
 //
 // With pieces of 4, the offsets [0, 3, 14, 16] give the middle segment the pieces [3, 7), [7, 11)
@@ -14,7 +14,7 @@
 //
 //   Total                            kLanes columns' result; Total{} is that of no terms
 //   Reduce(segment, range, column)   the Total of a range of the segment's terms
-//   kResident                        the threads that its kernels are compiled to fit on an SM
+//   kResident                        how many threads of its kernels must fit on an SM
 //
 // The function Merge(total, later) adds the Total of the terms that come next.
 #pragma once
@@ -45,7 +45,7 @@ struct Slots {
   EMBAG_DEVICE Total* At(uint32_t slot, uint32_t pack) const {
     return totals + uint64_t{slot} * packs + pack;
   }
-  // A segment's slots. It gets none if offsets that are out of order left one of them unfilled.
+  // Returns a segment's slots, or an empty range if corrupt offsets left one of them unfilled.
   EMBAG_DEVICE Range Of(uint32_t segment, Range terms) const {
     if (terms.Size() <= kPiece) return {};
     const uint32_t first = terms.begin / kPiece + 1, end = first + (terms.Size() - 1) / kPiece;
@@ -59,7 +59,7 @@ struct Slots {
   }
 };
 
-// A reducer's totals, once the slots have been filled.
+// Gives each segment's total: it reduces the first piece, and merges in the filled slots.
 template <typename Reducer>
 struct Totals {
   using Total = typename Reducer::Total;
@@ -78,24 +78,24 @@ struct Totals {
   }
 };
 
-// Among more than kFewSlots slots, one is a multiple of kFewSlots. So each such slot gets a block,
-// and the block whose slot is a segment's first such multiple merges that segment.
+// Step 2. Every kFewSlots-th slot gets a block, so a segment with more than kFewSlots slots has at
+// least one. The first of a segment's blocks merges its slots, and the other blocks exit.
 template <typename Total>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     MergeKernel(const __grid_constant__ Slots<Total> slots, Tiles tiles) {
   __shared__ Total shares[kShares][kPacksMerged];
   const uint32_t slot = tiles.Work() * kFewSlots, segment = slots.holders[slot];
   if (segment == slots.segments.count) return;
-  const Range own = slots.Of(segment, slots.segments.Of(segment));
-  if (own.Size() <= kFewSlots || slot - own.begin >= kFewSlots) return;
+  const Range segment_slots = slots.Of(segment, slots.segments.Of(segment));
+  if (segment_slots.Size() <= kFewSlots || slot - segment_slots.begin >= kFewSlots) return;
 
-  const uint32_t pack = tiles.OwnPack(), share = threadIdx.y;
+  const uint32_t pack = tiles.ThreadPack(), share = threadIdx.y;
   Total total{};
-  const Range mine = own.Part(share, CeilDiv(own.Size(), kShares));
+  const Range share_slots = segment_slots.Part(share, CeilDiv(segment_slots.Size(), kShares));
   // Subtotals keep the chains of additions short, and so their rounding errors small.
-  for (uint32_t part = 0; pack < slots.packs && part * kPiece < mine.Size(); ++part) {
+  for (uint32_t part = 0; pack < slots.packs && part * kPiece < share_slots.Size(); ++part) {
     Total subtotal{};
-    slots.template MergeInto<8>(subtotal, mine.Part(part, kPiece), pack);
+    slots.template MergeInto<8>(subtotal, share_slots.Part(part, kPiece), pack);
     Merge(total, subtotal);
   }
   shares[share][threadIdx.x] = total;
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   _Pragma("unroll 4") for (int later = 1; later < kShares; ++later) {
     Merge(total, shares[later][threadIdx.x]);
   }
-  Write(total, slots.At(own.begin, pack));
+  Write(total, slots.At(segment_slots.begin, pack));
 }
 
 template <typename Reducer>
@@ -123,7 +123,7 @@ void FillSlots(const Totals<Reducer> totals, Call& call) {
   ForEachPack<Reducer::kResident>(call, totals.slots.count, totals.slots.packs, fill);
 }
 
-// Queues the two kernels, unless the shapes rule out long segments. `width` must be above zero.
+// Queues steps 1 and 2, unless the shapes rule out long segments. `width` must be above zero.
 template <typename Reducer>
 Totals<Reducer> ReduceLongSegments(const Reducer& reducer, const Segments& segments, int64_t width,
                                    Call& call) {

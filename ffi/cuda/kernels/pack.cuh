@@ -1,4 +1,4 @@
-// Neighbouring elements that one thread loads, converts and stores together.
+// A pack: the neighbouring elements of a row that one thread loads, converts and stores together.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -27,7 +27,7 @@ struct alignas(sizeof(T) * N < kLoadBytes ? sizeof(T) * N : kLoadBytes) Pack {
   EMBAG_DEVICE const T& operator[](int lane) const { return lanes[lane]; }
 };
 
-// Memory is reached through these, because nvcc may split the copy of any other struct.
+// Packs are loaded and stored as these types, because nvcc may split the copy of any other struct.
 template <int kBytes>
 using Word = std::conditional_t<
     kBytes == 16, uint4,
@@ -91,7 +91,7 @@ EMBAG_DEVICE Pack<To, N> ConvertAll(const Pack<From, N>& pack) {
   return converted;
 }
 
-// The result's type is a branch, so that it does not multiply the kernels.
+// Writes sums in out's type. That is a run-time branch, so kernels are not compiled for each type.
 template <typename Sum, int N>
 EMBAG_DEVICE void WriteConverted(const Pack<Sum, N>& sums, const DenseView& out, uint32_t row,
                                  uint32_t column) {

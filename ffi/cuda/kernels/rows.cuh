@@ -1,4 +1,4 @@
-// Reads a thread's columns of a table's row. This is all that the kernels know of quantized rows.
+// Reads a thread's columns of a table's row. Only this file knows the layout of quantized rows.
 #pragma once
 
 #include "ffi/cuda/kernels/pack.cuh"
@@ -22,7 +22,7 @@ struct Table {
 template <int N>
 struct CodePack {
   uint32_t codes;
-  uint32_t scale;  // With fewer than 8 bits it holds the offset too.
+  uint32_t scale;  // With codes of fewer than 8 bits, its upper half is the offset.
   uint32_t offset;
 };
 
@@ -49,7 +49,8 @@ EMBAG_DEVICE uint32_t ReadWord(const uint8_t* from) {
   return from[0] | from[1] << 8 | from[2] << 16 | uint32_t{from[3]} << 24;
 }
 
-// Gives zeros, and reads nothing, unless `wanted`. For codes, `column` must be a multiple of N.
+// Loads N columns of a row, for Decode. If `wanted` is false it reads nothing and gives zeros. In a
+// quantized table, `column` must be a multiple of N.
 template <typename Element, int N>
 EMBAG_DEVICE RowPack<Element, N> ReadRow(const Table& table, uint32_t row, int64_t column,
                                          bool wanted = true) {
@@ -77,7 +78,7 @@ EMBAG_DEVICE Pack<Sum, N> Decode(const PairPack<Element, N>& pack, Float) {
   Pack<Sum, N> values;
   EMBAG_UNROLL for (int lane = 0; lane < N; ++lane) {
     const uint32_t pair = pack.pairs[lane / 2];
-    if constexpr (std::is_same_v<Element, BFloat16>) {  // It is the upper half of a float32.
+    if constexpr (std::is_same_v<Element, BFloat16>) {  // A bfloat16 is a float32's upper half.
       values[lane] = __uint_as_float(lane % 2 ? pair & 0xffff0000 : pair << 16);
     } else {
       values[lane] = Convert<Sum>(Element{static_cast<uint16_t>(pair >> lane % 2 * 16)});

@@ -1,9 +1,9 @@
 // Sums a sorted gradient's runs, with the work divided by entries.
 //
-// Shapes allow a run for each entry, but skewed ids make far fewer, and the host cannot know how
-// many. So the entries are cut into slices of kPiece, and the workers of a slice take the runs that
-// end in it. The later pieces of long runs have been summed before, so no worker has 2 * kPiece
-// entries to sum, however the ids are skewed.
+// The shapes allow a run for each entry, but skewed ids make far fewer runs, and the host cannot
+// know how many. So the entries are cut into slices of kPiece, and each slice's workers take the
+// runs that end in it. long_segments.cuh has already summed all but the first piece of a long run,
+// so every worker has fewer than 2 * kPiece entries to sum, however skewed the ids are.
 #pragma once
 
 #include "ffi/common/run_jobs.h"
@@ -48,7 +48,7 @@ struct RunReducer {
   EMBAG_DEVICE Total ReduceAtArgmax(Range range, uint32_t column) const {
     Total total{};
     const auto add = [&](uint32_t entry, Sum weight, const Total& row, uint32_t bag) {
-      if (bag == kNoRow) return;
+      if (bag == kSkippedRow) return;
       const auto winners = Read<Pack<int32_t, kLanes>>(argmax + bag * width + column);
       const int32_t in_bag = position_in_bag[entry];
       EMBAG_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
@@ -65,8 +65,8 @@ inline Segments SegmentsOf(const SortedGrad& runs) {
   return {runs.capacity, runs.entries.size, runs.offsets};
 }
 
-// Says which runs each worker takes. A worker is the threads that lie along one row. Every run goes
-// to exactly one, whatever the offsets hold.
+// Says which runs each worker takes. A worker is the group of threads that covers one row's
+// columns. Every run goes to exactly one worker, even if the offsets are corrupt.
 class Workers {
  public:
   template <typename Total>
@@ -74,8 +74,8 @@ class Workers {
       : runs_(runs),
         slices_(std::max<int64_t>(CeilDiv(slots.segments.terms, kPiece), 1)),
         holders_(slots.holders) {
-    // Eight workers read a 32-byte sector of each array together. A batch too small to fill the GPU
-    // gets more. A short table has few runs to a slice, and more workers than runs would idle.
+    // A slice gets eight workers, which together read one 32-byte sector of each array. It gets
+    // more if the batch is too small to fill the GPU, and fewer if workers would outnumber runs.
     const auto wants_more = [&] { return shift_ < 3 || int64_t{size()} * slots.packs < kFullGpu; };
     while (1u << shift_ < kPiece && 2 * size() <= runs.capacity && wants_more()) ++shift_;
   }
@@ -101,7 +101,8 @@ class Workers {
 
   EMBAG_DEVICE uint32_t InUse() const { return runs_.Count(); }
 
-  // Without slots, either each run is one entry, or all the entries lie in the first slice.
+  // The first run that ends in this slice. holders_ is null only if each run is one entry, or if
+  // all the entries lie in the first slice.
   EMBAG_DEVICE uint32_t FirstRun(uint32_t slice) const {
     if (slice == 0) return 0;
     if (slice == slices_) return InUse();

@@ -10,21 +10,21 @@ struct Range {
   uint32_t end;  // never before `begin`
 
   EMBAG_DEVICE uint32_t Size() const { return end - begin; }
-  // Part number `part`, if each holds `size` terms. It is empty past the end.
+  // Cuts the range into parts of `size` terms, and returns one. A part past the end is empty.
   EMBAG_DEVICE Range Part(uint32_t part, uint32_t size) const {
     const uint32_t first = Min(begin + part * size, end);
     return {first, Min(first + size, end)};
   }
 };
 
-// Whatever the offsets hold, every range lies within the terms. There are at most kMaxIds terms and
+// Even with corrupt offsets, every range lies within the terms. There are at most kMaxIds terms and
 // segments, so 32 bits hold any position, and the kernels need no 64-bit arithmetic for them.
 struct Segments {
   uint32_t count;
   uint32_t terms;
   const int32_t* offsets;  // count + 1; null when each segment holds `length` terms
   uint32_t length;
-  const int32_t* fault = nullptr;  // If it points to anything but 0, all the segments are empty.
+  const int32_t* fault = nullptr;  // a flag for bad offsets; if it is set, every segment is empty
 
   Segments(int64_t num_segments, int64_t num_terms, const int32_t* starts, int64_t each = 0)
       : count(num_segments), terms(num_terms), offsets(starts), length(each) {}

@@ -1,4 +1,4 @@
-// Operations that move rows bit for bit: plain lookups, in one table or several, and their inverse.
+// Operations that copy rows bit for bit: a lookup of single ids, multi_take and put_rows.
 #include "ffi/cuda/ops/ops.h"
 #include "ffi/cuda/ops/table_groups.cuh"
 
@@ -14,7 +14,7 @@ EMBAG_DEVICE void* PackAt(const DenseView& matrix, int64_t row, int64_t pack) {
   return matrix.Row(row) + pack * sizeof(Bits<N>);
 }
 
-// What stands for an id that is not valid. All bits set is a NaN in each float type.
+// The result for an id that is not valid: NaN or zeros. All bits set is a NaN in each float type.
 template <int N>
 EMBAG_DEVICE Bits<N> Filler(bool is_nan) {
   Bits<N> bits;
@@ -43,18 +43,18 @@ void PutAs(const PutJob job, Call& call) {
   });
 }
 
-// The threads lie over the joined rows, so tables of any widths keep them all busy.
+// Threads are assigned to the joined rows' columns, so tables of any widths keep them all busy.
 template <int N>
-void JoinAs(const Fields group, bool nan_on_bad_id, Call& call) {
+void JoinAs(const TableGroup group, bool nan_on_bad_id, Call& call) {
   const int64_t packs = group.joined.RowBytes() / sizeof(Bits<N>);
   const int64_t lanes = sizeof(Bits<N>) / SizeOf(group.joined.type);
   ForEachPack(call, group.joined.rows, packs, [=] __device__(int64_t sample, int64_t pack) {
     const int64_t column = pack * lanes, index = group.AtColumn(column);
-    const Field& field = group.fields[index];
+    const Member& member = group.members[index];
     const int64_t id = group.Id(sample, index);
     Bits<N> bits = Filler<N>(nan_on_bad_id);
-    if (0 <= id && id < field.table.rows) {
-      bits = Read<Bits<N>>(field.table.Row(id, column - field.first_column));
+    if (0 <= id && id < member.table.rows) {
+      bits = Read<Bits<N>>(member.table.Row(id, column - member.first_column));
     }
     Write(bits, PackAt<N>(group.joined, sample, pack));
   });
@@ -79,7 +79,7 @@ void PutRows(const PutJob& job, Call& call) {
 }
 
 void MultiTake(const MultiTakeJob& job, Call& call) {
-  for (const Fields& group : GroupFields(job)) {
+  for (const TableGroup& group : GroupTables(job)) {
     With16BitWords(group.lanes, job.joined.type, [&](auto shape) {
       JoinAs<decltype(shape)::kLanes>(group, job.nan_on_bad_id, call);
     });

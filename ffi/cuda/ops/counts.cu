@@ -1,5 +1,4 @@
-// What needs no table: the check of the offsets, the divisors of a mean and of scale_grad_by_freq,
-// bag numbers, and a gradient's entries.
+// Counts of valid ids: in each bag for a mean, and of each row for scale_grad_by_freq.
 #include "ffi/cuda/kernels/long_segments.cuh"
 #include "ffi/cuda/ops/offsets.cuh"
 #include "ffi/cuda/ops/ops.h"
@@ -24,20 +23,6 @@ struct CountReducer {
   }
 };
 
-template <typename Sum>
-void ListAs(const EntriesJob job, Call& call) {
-  const Segments bags = CheckedSegments(job.gradient.bags, call);
-  ForEach(call, job.out.size, [=] __device__(int64_t position) {
-    const int64_t bag = bags.At(position);
-    const int64_t id = bag < bags.count ? job.gradient.bags.Id(position) : -1;
-    job.keys[position] = job.gradient.bags.IsValid(id) ? id + 1 : 0;
-    if (bag < bags.count) return WriteEntry<Sum>(job.gradient, position, bag, job.out, position);
-    job.out.bag_ids[position] = -1;
-    if (job.out.weights) static_cast<Sum*>(job.out.weights)[position] = 0;
-    if (job.out.position_in_bag) job.out.position_in_bag[position] = 0;
-  });
-}
-
 }  // namespace
 
 Segments CheckedSegments(const BagCSR& bags, Call& call) {
@@ -58,17 +43,6 @@ void BagSizes(const CountJob& job, Call& call) {
   const auto totals = ReduceLongSegments(CountReducer{job.bags}, bags, 1, call);
   int32_t* out = job.out;
   ForEach(call, bags.count, [=] __device__(int64_t bag) { out[bag] = totals(bag, 0)[0]; });
-}
-
-void IdBags(const CountJob& job, Call& call) {
-  const Segments bags = CheckedSegments(job.bags, call);
-  int32_t* out = job.out;
-  ForEach(call, bags.terms,
-          [=] __device__(int64_t position) { out[position] = bags.At(position); });
-}
-
-void ListEntries(const EntriesJob& job, Call& call) {
-  (job.gradient.accumulation_type == Float::kF64 ? ListAs<double> : ListAs<float>)(job, call);
 }
 
 void IdCounts(const CountJob& job, Call& call) {

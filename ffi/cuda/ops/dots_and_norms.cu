@@ -1,4 +1,4 @@
-// Operations that turn each id's row into one number, on a team of threads for each id.
+// Reduces each id's row to its dot with a cotangent, or to its norm, on a team of threads per id.
 #include "ffi/cuda/kernels/dispatch.cuh"
 #include "ffi/cuda/kernels/fold.cuh"
 #include "ffi/cuda/kernels/rows.cuh"
@@ -8,7 +8,7 @@
 namespace embag::cuda {
 namespace {
 
-// One thread's packs of the dot. It asks for several of the row's before it uses one.
+// Returns one thread's share of a dot. It loads kGroup packs of the row before it uses any.
 template <typename S>
 EMBAG_DEVICE typename S::Sum ShareOfDot(const RowDotJob& job, const Table& table, int64_t id,
                                         int64_t bag, int64_t packs) {
@@ -94,7 +94,7 @@ void RowDot(const RowDotJob& job, Call& call) {
 
 void IdNorms(const NormJob& job, Call& call) {
   const Segments bags = CheckedSegments(job.bags, call);
-  // Only the kernels that take one column at a time have the code for other orders.
+  // Only the kernels that take one column at a time are compiled for a p other than 2.
   WithTableShape(job.table.type, job.out.type, job.p == 2 ? CommonLanes({job.table}) : 1,
                  [&](auto shape) { NormsAs(shape, job, bags, call); });
 }

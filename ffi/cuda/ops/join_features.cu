@@ -1,4 +1,5 @@
-// Joins features: it checks their offsets, scans the bags' lengths, and then moves each id.
+// Joins features into one batch, in three steps: check their offsets, sum the bags' lengths into
+// the joined offsets, and move each id.
 #include "ffi/cuda/ops/offsets.cuh"
 #include "ffi/cuda/ops/ops.h"
 #include "ffi/cuda/ops/sort.cuh"

@@ -1,11 +1,60 @@
 // Column-wise maxima of rows.
 #include "ffi/cuda/kernels/dispatch.cuh"
-#include "ffi/cuda/kernels/reducers.cuh"
+#include "ffi/cuda/kernels/gather.cuh"
+#include "ffi/cuda/kernels/long_segments.cuh"
 #include "ffi/cuda/ops/offsets.cuh"
 #include "ffi/cuda/ops/ops.h"
 
 namespace embag::cuda {
 namespace {
+
+// The first of tied positions wins, and so does the first NaN.
+template <typename Sum, int N>
+struct Maxima {
+  Pack<Sum, N> best;
+  Pack<uint32_t, N> ends;  // one past the winner's position, or 0 if there is none
+  uint32_t bad;
+
+  EMBAG_DEVICE void Offer(int lane, Sum value, uint32_t end) {
+    const Sum old = best[lane];
+    const bool keeps = end == 0 || (ends[lane] != 0 && (value <= old || old != old));
+    best[lane] = keeps ? old : value;
+    ends[lane] = keeps ? ends[lane] : end;
+  }
+};
+
+template <typename Sum, int N>
+EMBAG_DEVICE void Merge(Maxima<Sum, N>& total, const Maxima<Sum, N>& later) {
+  EMBAG_UNROLL for (int lane = 0; lane < N; ++lane) {
+    total.Offer(lane, later.best[lane], later.ends[lane]);
+  }
+  total.bad |= later.bad;
+}
+
+template <typename S>
+struct MaxReducer {
+  using Sum = typename S::Sum;
+  static constexpr int kLanes = S::kLanes;
+  static constexpr int kResident = kThreadsAt64Registers;
+  using Total = Maxima<Sum, kLanes>;
+  static_assert(sizeof(Total) <= kForMaxima.partial_rows * kLanes * sizeof(Sum));
+
+  Gather<S, BagIds> gather;
+
+  explicit MaxReducer(const PoolJob& job)
+      : gather{BagIds(job.bags), Table(job.table), job.weights} {}
+
+  EMBAG_DEVICE Total Reduce(uint32_t, Range range, uint32_t column) const {
+    Total total{};
+    const auto add = [&](uint32_t position, Sum weight, const Pack<Sum, kLanes>& row, uint32_t id) {
+      EMBAG_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+        total.Offer(lane, weight * row[lane], id == kSkippedRow ? 0 : position + 1);
+      }
+    };
+    total.bad = gather.template ForRows<(kLanes == 8 ? 2 : 4)>(range, column, add);
+    return total;
+  }
+};
 
 template <typename S>
 void MaxAs(S, const PoolJob job, const Segments& bags, Call& call) {

@@ -1,4 +1,4 @@
-// What several operations do with bags.
+// The check of a batch's offsets, which every operation on bags starts with.
 #pragma once
 
 #include "ffi/common/jobs.h"
@@ -11,7 +11,8 @@ EMBAG_DEVICE bool IsBadOffset(const BagCSR& bags, int64_t i) {
   return (i == 0 ? offset != 0 : offset < bags.Begin(i - 1)) || offset > bags.num_ids;
 }
 
-// The bags as segments, which are faulty if the offsets are bad.
+// Queues the check, and returns the bags as segments, which are Faulty if an offset is bad. It is
+// defined in counts.cu.
 Segments CheckedSegments(const BagCSR& bags, Call& call);
 
 }  // namespace embag::cuda

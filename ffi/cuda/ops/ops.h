@@ -1,5 +1,5 @@
-// Whole operations, with the meanings of their namesakes on the CPU. Each queues its kernels on the
-// call's stream and returns. With bad offsets no id is valid, and pooled results are NaN.
+// CUDA's operations. Each computes the same as the CPU's operation of the same name, by queueing
+// kernels on the call's stream. With bad offsets no id is valid, and pooled results are NaN.
 #pragma once
 
 #include <string>
@@ -17,7 +17,7 @@ void PoolMax(const PoolJob& job, Call& call);
 void TableGradient(const GradientJob& job, Call& call);
 void MultiTake(const MultiTakeJob& job, Call& call);
 void MultiTakeTranspose(const MultiTakeJob& job, Call& call);
-// For bags of one id and nothing to compute.
+// PoolSum for a job that OnlyCopies.
 void CopyRows(const PoolJob& job, Call& call);
 void PutRows(const PutJob& job, Call& call);
 void JoinFeatures(const FeatureJob& job, Call& call);
@@ -31,10 +31,9 @@ void CheckIds(const CheckJob& job, Call& call);
 void ListEntries(const EntriesJob& job, Call& call);
 void SortEntries(const SortJob& job, Call& call);
 void ConsumeRuns(const RunJob& job, Call& call);
-void RowwiseAdagrad(const RowwiseJob& job, Call& call);
 void WriteOne(float* to, Call& call);
 
-// Says why the GPU of this CUDA ordinal cannot run the kernels, or is empty if it can. It opens the
+// Returns why the GPU with this CUDA ordinal cannot run the kernels, or "" if it can. It opens the
 // GPU's primary context, so call it only for a GPU that XLA already uses.
 std::string ProbeDevice(int device);
 

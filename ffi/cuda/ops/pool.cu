@@ -1,11 +1,41 @@
 // The forward pass: each bag's weighted sum of rows.
 #include "ffi/cuda/kernels/dispatch.cuh"
-#include "ffi/cuda/kernels/reducers.cuh"
+#include "ffi/cuda/kernels/gather.cuh"
+#include "ffi/cuda/kernels/long_segments.cuh"
 #include "ffi/cuda/ops/offsets.cuh"
 #include "ffi/cuda/ops/ops.h"
 
 namespace embag::cuda {
 namespace {
+
+template <typename S>
+struct SumReducer {
+  using Sum = typename S::Sum;
+  static constexpr int kLanes = S::kLanes;
+  static constexpr int kResident = S::kIsLarge ? kThreadsAt64Registers : kThreadsAt48Registers;
+  using Total = Pack<Sum, kLanes>;
+
+  Gather<S, BagIds> gather;
+  const void* divisors;
+  bool nan_on_bad_id;
+
+  explicit SumReducer(const PoolJob& job)
+      : gather{BagIds(job.bags), Table(job.table), job.weights},
+        divisors(job.divisors),
+        nan_on_bad_id(job.nan_on_bad_id) {}
+
+  // A zero divisor leaves zeros, unless a bad id makes them NaN.
+  EMBAG_DEVICE Total Reduce(uint32_t bag, Range range, uint32_t column) const {
+    const bool is_void = Divisor(bag) == 0;
+    Total total{};
+    const bool bad = gather.template AddRows<4>(range, column, total);
+    return bad && nan_on_bad_id ? NaNs<Sum, kLanes>() : is_void ? Total{} : total;
+  }
+
+  EMBAG_DEVICE Sum Divisor(uint32_t bag) const {
+    return divisors ? static_cast<const Sum*>(divisors)[bag] : 1;
+  }
+};
 
 template <typename S>
 void PoolAs(S, const PoolJob& job, const Segments& bags, Call& call) {

@@ -32,7 +32,7 @@ std::string ProbeOnThisThread(int device) {
 
 }  // namespace
 
-// The current device and the last error belong to a thread, so the caller's are left alone.
+// Probes on a new thread, to leave the calling thread's current device and last error unchanged.
 std::string ProbeDevice(int device) {
   return std::async(std::launch::async, ProbeOnThisThread, device).get();
 }

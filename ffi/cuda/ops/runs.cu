@@ -1,6 +1,5 @@
-// What becomes of each run's sum: a norm, a stored row, an update in place, or an optimizer's step.
-// Each run has its own row, so threads share nothing, and no sum is stored on the way.
-#include "ffi/common/optimizer_rules.h"
+// Turns each run's sum into a norm, a stored row, an update in place, or an optimizer's step. Sums
+// stay in registers until they are used. No two runs share a row, so threads need no atomics.
 #include "ffi/cuda/kernels/dispatch.cuh"
 #include "ffi/cuda/kernels/fold.cuh"
 #include "ffi/cuda/kernels/rounding.cuh"
@@ -26,7 +25,7 @@ struct RunSums {
     EMBAG_UNROLL for (int lane = 0; lane < S::kLanes; ++lane) sums[lane] *= scale;
     return sums;
   }
-  // Fills a worker's share of the result: with value(run) for a run in use, and else with zeros.
+  // Fills a worker's share of the result: with value(run) for a run in use, and otherwise zeros.
   template <typename Value>
   EMBAG_DEVICE void WriteRows(uint32_t worker, uint32_t pack, Value value) const {
     const uint32_t column = pack * S::kLanes;
@@ -92,33 +91,27 @@ void Add(const RunSums<S> sums, Call& call) {
   ForEachPack<RunReducer<S>::kResident>(call, sums.workers.size(), sums.unscaled.slots.packs, each);
 }
 
-struct Root {
-  template <typename T>
-  EMBAG_INLINE T operator()(T x) const {
-    return std::sqrt(x);
-  }
-};
-
-template <typename Rule, typename S>
-EMBAG_DEVICE typename RunSums<S>::Values StepOfRow(const RunSums<S>& sums, uint32_t run,
-                                                   uint32_t pack) {
-  using Sum = typename S::Sum;
-  const RunJob& job = sums.job;
-  const uint32_t id = job.runs.rows[run], column = pack * S::kLanes;
-  typename RunSums<S>::Values states[Rule::kStates];
+// Applies a rule to N columns of a run's row: it updates their states, and returns their steps.
+// gradient() is called after the states' loads have been issued, so that the waits overlap.
+template <typename Rule, typename Sum, int N, typename Gradient>
+EMBAG_DEVICE Pack<Sum, N> ApplyRule(const RunJob& job, uint32_t run, uint32_t pack,
+                                    Gradient gradient) {
+  const uint32_t id = job.runs.rows[run], column = pack * N;
+  Pack<Sum, N> states[Rule::kStates];
   EMBAG_UNROLL for (int s = 0; s < Rule::kStates; ++s) {
-    states[s] = ReadAt<Sum, S::kLanes>(job.tables[s], id, column);
+    states[s] = ReadAt<Sum, N>(job.tables[s], id, column);
   }
-  auto steps = sums.Scaled(run, pack);
+  Pack<Sum, N> steps = gradient();
   const Rule rule = *static_cast<const Rule*>(job.constants);
-  EMBAG_UNROLL for (int lane = 0; lane < S::kLanes; ++lane) {
+  EMBAG_UNROLL for (int lane = 0; lane < N; ++lane) {
     Sum state[Rule::kStates];
     EMBAG_UNROLL for (int s = 0; s < Rule::kStates; ++s) state[s] = states[s][lane];
-    steps[lane] = rule.Step(steps[lane], state, Root{});
+    steps[lane] = rule.Step(steps[lane], state, [](Sum x) { return std::sqrt(x); });
     EMBAG_UNROLL for (int s = 0; s < Rule::kStates; ++s) states[s][lane] = state[s];
   }
-  EMBAG_UNROLL for (int s = 0; s < Rule::kStates; ++s)
-      WriteAt(states[s], job.tables[s], id, column);
+  EMBAG_UNROLL for (int s = 0; s < Rule::kStates; ++s) {
+    WriteAt(states[s], job.tables[s], id, column);
+  }
   return steps;
 }
 
@@ -126,7 +119,9 @@ template <typename Rule, typename S>
 void Steps(const RunSums<S> sums, Call& call) {
   const auto each = [=] __device__(uint32_t worker, uint32_t pack) {
     sums.WriteRows(worker, pack, [&](uint32_t run) {
-      return sums.InTable(run) ? StepOfRow<Rule>(sums, run, pack) : typename RunSums<S>::Values{};
+      if (!sums.InTable(run)) return typename RunSums<S>::Values{};
+      return ApplyRule<Rule, typename S::Sum, S::kLanes>(sums.job, run, pack,
+                                                         [&] { return sums.Scaled(run, pack); });
     });
   };
   constexpr int kResident = S::kIsLarge ? kThreadsAt64Registers : kThreadsAt48Registers;
@@ -147,24 +142,27 @@ void ConsumeAs(S, const RunJob& job, Call& call) {
   }
   if constexpr (S::kLanes * sizeof(Sum) <= kLoadBytes) {
     if (job.action == Action::kSums) return Sums(sums, call);
-    if (job.action == Action::kAdagrad) return Steps<AdagradRule<Sum>>(sums, call);
-    if (job.action == Action::kAdam) return Steps<AdamRule<Sum>>(sums, call);
-    Add<Sum>(sums, call);
+    if (job.action == Action::kAdd) return Add<Sum>(sums, call);
+    WithRule<Sum, Per::kElement>(job.rule, [&](auto rule) { Steps<decltype(rule)>(sums, call); });
   }
 }
 
-template <typename Sum>
-void RowwiseAs(const RowwiseJob job, Call& call) {
+// Applies a per-row rule, with a thread for each run.
+template <typename Rule, typename Sum>
+void RowSteps(const RunJob job, Call& call) {
   ForEach(call, job.runs.capacity, [=] __device__(int64_t run) {
-    const int64_t row = run < *job.runs.count ? job.runs.rows[run] : job.totals.rows;
-    Sum factor = 0;
-    if (row < job.totals.rows) {
-      const RowwiseAdagradRule<Sum> rule{*static_cast<const Sum*>(job.eps), Sum(job.width)};
-      const Sum norm = job.runs.ScaleOf<Sum>(run) * static_cast<const Sum*>(job.norms)[run];
-      factor = rule.Step(norm, static_cast<Sum*>(job.totals.data)[row], Root{});
-    }
-    static_cast<Sum*>(job.norms)[run] = factor;
+    const auto norm = [&] {
+      return Pack<Sum, 1>{job.runs.ScaleOf<Sum>(run) * ReadAt<Sum, 1>(job.runs.values, run, 0)[0]};
+    };
+    const bool has_row = run < *job.runs.count && job.runs.rows[run] < job.tables[0].rows;
+    static_cast<Sum*>(job.out.data)[run] =
+        has_row ? ApplyRule<Rule, Sum, 1>(job, run, 0, norm)[0] : 0;
   });
+}
+
+template <typename Sum>
+void RowStepsAs(const RunJob& job, Call& call) {
+  WithRule<Sum, Per::kRow>(job.rule, [&](auto rule) { RowSteps<decltype(rule), Sum>(job, call); });
 }
 
 }  // namespace
@@ -172,20 +170,20 @@ void RowwiseAs(const RowwiseJob job, Call& call) {
 void ConsumeRuns(const RunJob& job, Call& call) {
   const DenseView& values = job.runs.values;
   if (values.width == 0 || job.runs.capacity == 0) return call.Clear(job.out.data, job.out.Bytes());
-  const int lanes =
-      CommonLanes({values, Int32sLike(values, job.runs.argmax), job.tables[0], job.tables[1],
-                   job.action == Action::kNorms ? DenseView{} : job.out});
+  if (job.action == Action::kRowStep) {
+    return (values.type == Float::kF64 ? RowStepsAs<double> : RowStepsAs<float>)(job, call);
+  }
+  int lanes = CommonLanes({values, Int32sLike(values, job.runs.argmax)});
+  if (job.action != Action::kNorms) lanes = CommonLanes({job.out}, lanes);
+  for (const DenseView& table : job.tables) lanes = CommonLanes({table}, lanes);
   const auto consume = [&](auto shape) { ConsumeAs(shape, job, call); };
   if (values.type == Float::kF64) return WithLanes<double, double>(lanes, consume);
   // Finding a run takes more instructions than summing it, so a thread takes eight columns where it
-  // can. It cannot if it writes float32 rows: each of its two stores would fill half a sector.
+  // can. A thread that writes float32 rows takes four: with eight, each of its two stores would
+  // fill only half of a 32-byte sector.
   const bool takes_eight = job.action == Action::kNorms ||
                            (job.action == Action::kAdd && SizeOf(job.tables[0].type) == 2);
   WithLanes<float, float, 8>(takes_eight ? lanes : std::min(lanes, 4), consume);
-}
-
-void RowwiseAdagrad(const RowwiseJob& job, Call& call) {
-  (job.totals.type == Float::kF64 ? RowwiseAs<double> : RowwiseAs<float>)(job, call);
 }
 
 void WriteOne(float* to, Call& call) {

@@ -15,8 +15,7 @@ void RunCub(Call call, const char* action, Routine routine) {
   Check(routine(call.Take<char>(bytes), bytes), action);
 }
 
-// Sorts only the bits that the number of rows needs. Returns a spare array, an element for each
-// key.
+// Sorts the keys on only the bits that num_rows needs. Returns a spare array of keys.size int32s.
 int32_t* SortByRow(Keys& keys, Call& call) {
   cub::DoubleBuffer<uint32_t> rows(keys.rows, call.Take<uint32_t>(keys.size));
   cub::DoubleBuffer<int32_t> positions(keys.positions, call.Take<int32_t>(keys.size));
@@ -34,7 +33,7 @@ EMBAG_DEVICE bool StartsRun(const Keys& keys, int64_t entry) {
   return keys.Kept(entry) && (entry == 0 || keys.rows[entry] != keys.rows[entry - 1]);
 }
 
-// Also sets `kept` to the number of entries that were not dropped.
+// Gives each sorted entry its run's number, from 1, and sets `kept` to the number not dropped.
 void NumberRuns(const Keys keys, int32_t* numbers, int32_t* kept, Call& call) {
   ForEach(call, keys.size, [=] __device__(int64_t entry) {
     numbers[entry] = StartsRun(keys, entry);

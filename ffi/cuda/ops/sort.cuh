@@ -1,4 +1,4 @@
-// Groups positions by the row they name, so that each row's sum has one owner and one order.
+// Groups ids or entries by their row, so that each row is summed once, in a fixed order.
 #pragma once
 
 #include "ffi/common/run_jobs.h"
@@ -17,7 +17,7 @@ struct Keys {
   EMBAG_DEVICE bool Kept(int64_t entry) const { return rows[entry] < num_rows; }
 };
 
-// `row_at(position)` gives anything outside the table to drop that position.
+// Makes `size` unsorted keys. row_at(position) gives a row, or one outside the table to drop it.
 template <typename RowAt>
 Keys MakeKeys(int64_t size, int64_t num_rows, RowAt row_at, Call& call) {
   const Keys keys{size, num_rows, call.Take<uint32_t>(size), call.Take<int32_t>(size)};
@@ -29,7 +29,7 @@ Keys MakeKeys(int64_t size, int64_t num_rows, RowAt row_at, Call& call) {
   return keys;
 }
 
-// Replaces each number with the sum of those up to it.
+// An inclusive scan, in place: [1, 0, 2] becomes [1, 1, 3].
 void RunningSum(int32_t* numbers, int64_t count, const Call& call);
 
 // The keys of the valid ids.
@@ -38,8 +38,8 @@ Keys KeysOfBags(const BagCSR& bags, const Segments& segments, Call& call);
 // Scratch for the count, rows and offsets of as many runs as the keys could make.
 SortedGrad RoomForRuns(const Keys& keys, Call& call);
 
-// Returns the keys in a stable order by row, and fills the count, rows and offsets of `out`. If
-// there are `entries`, they are moved to those of `out` in the same order.
+// Sorts the keys stably by row and returns them, and fills the count, rows and offsets of `out`. If
+// `entries` are given, they are copied to out.entries in the sorted order.
 Keys SortIntoRuns(Keys keys, const SortedGrad& out, Call& call, const Entries& entries = {},
                   Float weight_type = Float::kF32);
 

@@ -11,7 +11,7 @@ FLAGS := -std=c++17 -fPIC -fvisibility=hidden -fno-strict-aliasing -MMD -MP -I. 
   $(SYSTEM:%=-isystem %) -DEMBAG_ISA=generic '-DEMBAG_ISA_HEADER="ffi/cpu/simd/generic.h"'
 CHECKED := $(wildcard ffi/cuda/ops/*.cu) ffi/cuda/handlers.cc ffi/cuda/mailbox.cc \
   $(wildcard ffi/common/*.cc)
-PLAIN := ffi/cuda/module.cc ffi/cpu/kernels/store.cc $(wildcard $(HERE)/*.cc)
+PLAIN := ffi/cpu/kernels/store.cc $(wildcard $(HERE)/*.cc)
 OBJECTS := $(patsubst %,$(OUT)/%.o,$(CHECKED) $(PLAIN))
 
 $(OUT)/emulated.so: $(OBJECTS) $(OUT)/nanobind.o

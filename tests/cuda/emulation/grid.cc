@@ -14,7 +14,7 @@ namespace {
 
 constexpr unsigned kWarp = 32;
 
-// A stack for a thread that has started. One serves thread after thread until one has to wait.
+// A stack for a GPU thread. A fiber runs one thread after another, until one of them has to wait.
 struct Fiber {
   ucontext_t context{};
   char stack[128 << 10];

@@ -17,7 +17,7 @@ struct dim3 {
 
 inline dim3 threadIdx, blockIdx, blockDim;
 
-// That of the blocks, and of the threads that are ready.
+// The order in which blocks run, and in which the threads that are ready run.
 enum class Order { kAscending, kDescending, kShuffled };
 inline Order order = Order::kAscending;
 

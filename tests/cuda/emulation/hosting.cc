@@ -1,7 +1,7 @@
 // _hosting: lets XLA's CPU back end call a CUDA handler.
 //
 // Each buffer is copied to an allocation of its own exact size, so that AddressSanitizer sees its
-// bounds. Results start as garbage. While the handler runs, all of them are out of its reach.
+// bounds. Results start as garbage. The copies are poisoned until the handler has returned.
 #include <cuda_runtime_api.h>
 #include <nanobind/nanobind.h>
 #include <sanitizer/asan_interface.h>
@@ -115,7 +115,7 @@ XLA_FFI_Error* Host(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* original) {
   return error;
 }
 
-// A handler is a bare function, so each hosted one needs a function of its own.
+// A handler is a plain function pointer with no state, so each hosted one needs a separate wrapper.
 constexpr size_t kSlots = 64;
 XLA_FFI_Handler* hosted[kSlots];
 size_t slots_used = 0;
