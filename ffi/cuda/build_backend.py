@@ -9,31 +9,13 @@ import sys
 
 import build_host
 from scikit_build_core import build
-from scikit_build_core.build import (
-    build_editable,
-    build_sdist,
-    build_wheel,
-    get_requires_for_build_sdist,
-    prepare_metadata_for_build_editable,
-    prepare_metadata_for_build_wheel,
-)
-
-__all__ = [
-    "build_editable",
-    "build_sdist",
-    "build_wheel",
-    "get_requires_for_build_editable",
-    "get_requires_for_build_sdist",
-    "get_requires_for_build_wheel",
-    "prepare_metadata_for_build_editable",
-    "prepare_metadata_for_build_wheel",
-]
+from scikit_build_core.build import *  # noqa: F403 (pip looks for all of its hooks in this module)
 
 Settings = dict[str, str | list[str]] | None
 
 
 def _cmake_option(name: str, settings: Settings) -> str | None:
-    """Its value, if pip's `--config-settings` or a variable of CMake arguments sets it."""
+    """A CMake option's value, if pip's `--config-settings` or the environment sets it."""
     given = [os.environ.get("SKBUILD_CMAKE_DEFINE", ""), os.environ.get("SKBUILD_CMAKE_ARGS", "")]
     given += [f"{key}={value}" for key, value in (settings or {}).items()]
     given.append(os.environ.get("CMAKE_ARGS", ""))
@@ -50,11 +32,11 @@ def _compiler_requirements(settings: Settings) -> list[str]:
     return []
 
 
-def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
+def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:  # type: ignore[no-redef]
     usual = build.get_requires_for_build_wheel(config_settings)
     return usual + _compiler_requirements(config_settings)
 
 
-def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
+def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:  # type: ignore[no-redef]
     usual = build.get_requires_for_build_editable(config_settings)
     return usual + _compiler_requirements(config_settings)
