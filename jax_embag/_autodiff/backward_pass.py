@@ -21,12 +21,12 @@ from jax_embag._primitives.multi_take import multi_take_transpose
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse import coo
 
-# For some of a program's or an equation's results, by position: the entries that add up to it.
+# Maps the position of a program's or an equation's result to the entries that add up to it.
 Entries = dict[int, list[CooGrad]]
 
 
 def run(program: Program, inputs: Arrays, wanted: Mapping[int, Terms]) -> tuple[Arrays, Entries]:
-    """The program's results, and the entries of the wanted ones.
+    """Returns the program's results, and the entries of those whose positions are in `wanted`.
 
     Terms that are inputs of the program are left out, since the caller has their entries.
     """
@@ -70,7 +70,7 @@ def _lookup(eqn: JaxprEqn, operands: Arrays) -> tuple[Arrays, Entries]:
     assert lookup is not None
     entries = {k: [x] for k, x in enumerate(lookup.read(*map(jnp.asarray, operands)))}
     if eqn.primitive is multi_take_transpose.primitive:
-        # With one call for all the tables, one dense gradient in use would keep the others alive.
+        # The fused kernel would compute every table's dense gradient even if only one were used.
         return multi_take_transpose.reference(*operands, shapes=eqn.params["shapes"]), entries
     return jaxprs.rebind(eqn, operands), entries
 
@@ -102,7 +102,7 @@ def _of_all_devices(parts: list[CooGrad], axes: meshes.Axes) -> list[CooGrad]:
 
 
 def _on_mesh_of(result: jax.core.ShapedArray, parts: list[CooGrad]) -> list[CooGrad]:
-    """Indexing with `out_sharding` leaves the entries on a copy of the result's mesh."""
+    """Moves entries to the result's mesh. Indexing with `out_sharding` puts them on a copy."""
     mesh = meshes.explicit_mesh([result])
 
     def move(x: Array) -> Array:

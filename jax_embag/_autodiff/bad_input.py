@@ -22,14 +22,14 @@ from jax_embag._primitives.guard import guard
 
 
 def run_traced(function: Callable[[], PyTree]) -> tuple[PyTree, Array | None]:
-    """The function's result, and its flag, which is None if nothing is looked up."""
+    """Returns the function's result and its flag. The flag is None if nothing is looked up."""
     findings = Findings()
     result = jaxprs.traced(function, lambda x: traversal.interpret(x, [], findings.step))
     return result, findings.flag()
 
 
 def on_all_devices(flag: Array, axes: Sequence[str]) -> Array:
-    """Inside `shard_map`: a flag that is set on every device along these axes if it is on one."""
+    """Inside `shard_map`: sets the flag on all devices along `axes` if any of them has it set."""
     total: Array = jax.lax.psum(_varying(flag), tuple(axes))
     return total
 
@@ -42,7 +42,7 @@ class Findings:
         self.flags: list[Array] = []
 
     def flag(self) -> Array | None:
-        """None if the body looks nothing up."""
+        """Combines all that was collected into one flag, or None if the body looks nothing up."""
         flags = [check_ids(*self.checks, for_gradient=True)] if self.checks else []
         flags += self.flags
         return functools.reduce(jnp.bitwise_or, flags) if flags else None
@@ -70,10 +70,10 @@ class Findings:
         return results
 
     def _check_opaque_call(self, eqn: JaxprEqn, operands: Arrays) -> None:
-        """A call with a custom derivative or `vmap` rule must stay as it is, so a copy is checked.
+        """Checks the lookups in a call that has a custom derivative or `vmap` rule.
 
-        XLA keeps only the part of the copy that computes the ids. Equations without results, such
-        as prints, are left out so that they happen once.
+        Such a call must not be rewritten, so a copy runs beside it, of which XLA keeps only what
+        computes the ids. The copy omits equations without results, so that a print happens once.
         """
         for jaxpr, consts in map(compat.open_jaxpr, compat.inner_jaxprs(eqn)):
             if len(jaxpr.invars) == len(operands):
@@ -83,7 +83,7 @@ class Findings:
 
 
 def _run(program: Program, inputs: Arrays) -> tuple[Arrays, Array]:
-    """An inner body's results and its flag. All flags have one type, so a loop can carry them."""
+    """Returns an inner body's results and flag. Flags share one type, so a loop can carry them."""
     findings = Findings()
     results, flag = traversal.interpret(program, inputs, findings.step), findings.flag()
     return results, _varying(jnp.zeros((), np.int32) if flag is None else flag)

@@ -43,7 +43,7 @@ class Plan:
 
 
 def leaves_of(arguments: dict[str, PyTree], sparse: PyTree) -> list[Leaf]:
-    """`sparse` is a prefix of the tuple of the named arguments."""
+    """Names and checks each leaf. `sparse` is a tree prefix of the tuple of the arguments."""
     names = []
     for argument, tree in arguments.items():
         for path, leaf in jax.tree.leaves_with_path(tree):

@@ -1,4 +1,4 @@
-"""Looks rows up as if the table had been converted to another type, and converts only them."""
+"""Runs a lookup in `table.astype(dtype)` by converting only the rows that it reads."""
 
 from collections.abc import Sequence
 
@@ -22,13 +22,13 @@ _GATHERS = ("dynamic_slice", "gather")
 
 
 def _bag_kernel(eqn: JaxprEqn) -> BagKernel[PyTree] | None:
-    """The equation's kernel, if it is one on bags that reads a table."""
+    """Returns the equation's kernel if that is a `BagKernel` that reads a table, or else None."""
     kernel = next((x for x in KERNELS if x.primitive is eqn.primitive), None)
     return kernel if isinstance(kernel, BagKernel) and Role.TABLE in kernel.operand_roles else None
 
 
 def table_positions(eqn: JaxprEqn) -> Sequence[int]:
-    """The operands of which the equation reads only some rows."""
+    """The positions of the operands that the equation reads as tables, a few rows at a time."""
     positions = range(len(eqn.invars))
     if _bag_kernel(eqn):
         return jax.tree.leaves(eqn.params["tree"].unflatten(positions)[1])
@@ -54,12 +54,12 @@ def look_up(eqn: JaxprEqn, operands: Arrays) -> Arrays:
 
 
 def _read_as(dtype: DType, *tables: Array) -> DType:
-    """The kernels round rows as `astype` does, but XLA rounds float64 to 16 bits in two steps."""
+    """Keeps float64 rows wide: XLA rounds them to 16 bits in two steps, and the kernels in one."""
     return np.dtype(np.float64) if any(x.dtype == np.float64 for x in tables) else dtype
 
 
 def _gathered(dtype: DType, eqn: JaxprEqn, operands: Arrays) -> Array:
-    """A gather from `table.astype(dtype)`. Its fill must not be rounded to the table's type."""
+    """Gathers as if from `table.astype(dtype)`. The fill value is rounded only to `dtype`."""
     fill = eqn.params.get("fill_value")
     if fill is None or np.isnan(fill):
         return jaxprs.rebind(eqn, operands)[0].astype(dtype)
@@ -68,16 +68,16 @@ def _gathered(dtype: DType, eqn: JaxprEqn, operands: Arrays) -> Array:
     return jax.lax.select(filled, jax.lax.full_like(rows, fill, dtype), rows.astype(dtype))
 
 
-def _converted(dtype: DType, bags: BagCSR, table: Array, *rest: PyTree) -> Sequence[PyTree]:
-    """A bag kernel's operands, which stand for those with `table.astype(dtype)`."""
+def _converted(dtype: DType, bags: BagCSR, table: Array, *operands: PyTree) -> Sequence[PyTree]:
+    """Returns operands on which a bag kernel gives what it would on `table.astype(dtype)`."""
     size = bags.ids.size
     if table.dtype.itemsize == 2 and dtype == np.float32:  # The kernels widen rows as they read.
-        return bags, table, *rest
+        return bags, table, *operands
     if isinstance(size - bags.num_rows, int) and size >= bags.num_rows:
-        return bags, table.astype(dtype), *rest
+        return bags, table.astype(dtype), *operands
     single = BagCSR(ids=meshes.reshape_leading(bags.ids, (size, 1)), num_rows=bags.num_rows)
     positions = jnp.arange(size, dtype=np.int32).reshape(bags.ids.shape)
-    others = jnp.where(bags.bad_mask(), np.int32(BAD_ID), np.int32(NO_ROW))
-    ids = jnp.where(bags.valid_mask(), meshes.reshard_like(positions, bags.ids), others)
+    invalid_ids = jnp.where(bags.bad_mask(), np.int32(BAD_ID), np.int32(NO_ROW))
+    ids = jnp.where(bags.valid_mask(), meshes.reshard_like(positions, bags.ids), invalid_ids)
     rows = pool(single, table, None, dtype=_read_as(dtype, table)).astype(dtype)
-    return bags.replace(ids=ids, num_rows=size, padding=NO_ROW), rows, *rest
+    return bags.replace(ids=ids, num_rows=size, padding=NO_ROW), rows, *operands

@@ -1,8 +1,8 @@
-"""Runs a pass outside `jit`, where a loss may need its values and so cannot be traced whole.
+"""Runs a pass outside `jit`, where a loss may branch on values and so cannot become one jaxpr.
 
-A JAX trace watches the operations go by, and steps in for two kinds. Those with lookups are checked
-for bad input. Loops and branches are compiled once: JAX makes new programs each time that it
-differentiates one, and knows programs by their identity, so here they are known by their structure.
+A JAX trace sees each operation, and intercepts two kinds. Lookups are checked for bad input. Loops
+and branches are cached by their structure. JAX's cache goes by identity, and differentiation makes
+new programs each time, so they would otherwise be compiled again at every call.
 """
 
 import dataclasses
@@ -34,14 +34,14 @@ _WATCHED = ("cond", "scan", guard.primitive.name)
 
 
 def run(function: Callable[[], PyTree]) -> tuple[PyTree, Array | None]:
-    """What `bad_input.run_traced` gives."""
+    """Returns the function's result and its bad-input flag, as `bad_input.run_traced` does."""
     with take_current_trace() as parent, set_current_trace(watcher := _Watcher(parent)):
         result = function()
     return result, watcher.findings.flag()
 
 
 class _Watcher(jax.core.Trace):
-    """It has no tracers. Each operation goes on to the trace that was current before."""
+    """A trace without tracers. It passes each operation on to the trace that was current before."""
 
     def __init__(self, parent: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -69,7 +69,7 @@ class _Watcher(jax.core.Trace):
             return jaxprs.traced(operation, lambda program: traversal.interpret(program, [], step))
 
     def _process_function(self, method: str, /, *args: PyTree, **params: object) -> PyTree:
-        """An operation that JAX hands over as a Python function, and not yet as a program."""
+        """Handles an operation that JAX hands over as a Python function, not yet traced."""
         returned = []
 
         def operation() -> Arrays:
@@ -81,7 +81,7 @@ class _Watcher(jax.core.Trace):
         return returned[0].update(results) if hasattr(returned[0], "update") else results
 
     def _process_custom_derivative(self, method: str, /, *args: PyTree, **params: object) -> PyTree:
-        """On known values no derivative is taken, and the function may branch on them."""
+        """Calls the function directly on concrete operands, since it may branch on their values."""
         _, function, *_, operands = args
         if any(map(is_traced, operands)):
             return self._process_function(method, *args, **params)
@@ -101,7 +101,7 @@ class _Watcher(jax.core.Trace):
 @dataclasses.dataclass(frozen=True)
 class _Equation:
     operation: Hashable
-    # It keeps the constants alive, so that no other object takes their ids.
+    # Holding the equation keeps its constants alive, so that no other object reuses their `id`.
     eqn: JaxprEqn = dataclasses.field(compare=False)
 
 
@@ -116,7 +116,7 @@ def _operation(eqn: JaxprEqn) -> Hashable:
 
 
 def _structure(value: PyTree) -> Hashable:
-    """A parameter of an equation, with each program in it replaced by what it computes."""
+    """A hashable form of an equation's parameter, which is equal for programs that are alike."""
     if isinstance(value, tuple):
         return type(value), *map(_structure, value)
     if not isinstance(value, Jaxpr | ClosedJaxpr):

@@ -29,12 +29,12 @@ SUMS_OVER_DEVICES = ("psum", "psum_invariant")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Site:
-    """A result that brings entries: that of a lookup's transpose, or of an equation around one.
+    """A result that holds sparse entries: from a lookup's transpose, or an equation around one.
 
     Attributes:
         position: its position among the equation's results.
         inner: the terms of that result in each body of the equation, or of a `psum`'s operand.
-        order: rises through the program. Entries are added in this order.
+        order: increases through the program. Entries are added in this order.
     """
 
     eqn: JaxprEqn
@@ -48,10 +48,10 @@ class Terms:
     """The terms that add up to one value of the backward pass.
 
     Attributes:
-        sites: the sparse terms, with how often each is added.
-        inputs: likewise the terms that are inputs of the program, by position.
+        sites: the sparse terms, each with the number of times that it is added.
+        inputs: the same for terms that are inputs of the program, which go by their positions.
         is_dense: whether there is any other term.
-        culprit: the equation that gives such a term, unless all are constants.
+        culprit: an equation that gives a dense term, or None if all dense terms are constants.
         looked_up: whether a site is a lookup by ids, and not a read of a fixed row.
         exchanges: whether a site is a sum over devices.
         reach: whether a lookup's gradient flows into the value in any way. Only warnings need it.
@@ -71,7 +71,7 @@ class Terms:
 
 
 def terms_of(program: Program, reaches: Sequence[Reach]) -> list[Terms]:
-    """The terms of each result. `reaches` has an entry for each input."""
+    """Returns the `Terms` of each of the program's results. `reaches` has each input's `Reach`."""
     inputs = [Terms(inputs=collections.Counter([i]), reach=x) for i, x in enumerate(reaches)]
     return traversal.interpret(program, inputs, _step, _of_constant)
 
@@ -146,7 +146,7 @@ def _of_nested(nested: Nested, k: int, inner: list[Terms], inputs: list[Terms]) 
 
 
 def _around(eqn: JaxprEqn, k: int, inner: list[Terms]) -> Terms:
-    """Inner terms as the program around them sees them: one site, without their inputs."""
+    """Wraps the inner terms in one site of `eqn`. The caller accounts for their `inputs`."""
     total = _added(inner)
     total.sites = collections.Counter([Site(eqn, k, inner)] if total.sites else [])
     total.inputs.clear()

@@ -9,7 +9,7 @@ from jax_embag._autodiff import transposed_lookups
 from jax_embag._base.compat import type_of_atom
 from jax_embag._base.types import Shaped
 
-# A parameter that is not read, or is read element by element, is a table from this many rows on.
+# A parameter that is unused, or read by single elements, counts as a table from this height on.
 _TALL = 100_000
 
 
@@ -26,7 +26,7 @@ def is_tall(table: Shaped) -> bool:
 
 
 def _indexes_rows(eqn: JaxprEqn) -> bool:
-    """Whether it transposes a read by ids: of rows, of parts of them, or in a stack of tables."""
+    """Whether `eqn` transposes a read by ids: of rows, of parts of rows, or in stacked tables."""
     name = eqn.primitive.name
     if name == "scatter-add":
         numbers, table = eqn.params["dimension_numbers"], type_of_atom(eqn.outvars[0])
@@ -35,7 +35,7 @@ def _indexes_rows(eqn: JaxprEqn) -> bool:
     if name == "dynamic_update_slice":
         base, update, *starts = eqn.invars
         sizes = zip(starts[:1], type_of_atom(base).shape, type_of_atom(update).shape, strict=False)
-        return any(not isinstance(start, Literal) and own != whole for start, whole, own in sizes)
+        return any(not isinstance(start, Literal) and part != full for start, full, part in sizes)
     lookup = transposed_lookups.recognise(eqn)
     return lookup is not None and not lookup.fixed
 
@@ -43,8 +43,8 @@ def _indexes_rows(eqn: JaxprEqn) -> bool:
 def reach_of_results(eqn: JaxprEqn, operands: Sequence[Reach]) -> Reach:
     """The reach of an equation's results.
 
-    A product or a `reduce_sum` gives a dense layer's gradient, so the search ends there. A sum
-    after a selection is the exception: it comes from a table under `vmap` of `cond`.
+    A matrix product or a `reduce_sum` gives a dense layer's gradient, so the reach ends there. The
+    exception is a sum after a `select_n`, which is the gradient of a table under `vmap` of `cond`.
     """
     name, reach = eqn.primitive.name, max(operands, default=Reach.NONE)
     if _indexes_rows(eqn):

@@ -23,7 +23,7 @@ from jax_embag._sparse import coo, sparse_rows
 from jax_embag._validation.arrays import describe, is_traced
 from jax_embag._validation.scalars import flag, integer
 
-# With fewer, the memory that `_to_wait_for` saves is not worth another operation.
+# `_to_wait_for` slices only this many keys or more. With fewer, it saves too little memory.
 _MANY_KEYS = 2**17
 
 
@@ -92,8 +92,8 @@ def _transformed(
         positions = check_positions(numbers, len(args))
 
         def of_chosen(*chosen: PyTree) -> tuple[PyTree, PyTree]:
-            given = dict(enumerate(args)) | dict(zip(positions, chosen, strict=True))
-            return split_result(fun(*given.values(), **kwargs), has_aux)
+            all_args = dict(enumerate(args)) | dict(zip(positions, chosen, strict=True))
+            return split_result(fun(*all_args.values(), **kwargs), has_aux)
 
         chosen = {argument_name(fun, i): args[i] for i in positions}
         prefix = sparse if isinstance(argnums, Sequence) else (sparse,)
@@ -150,7 +150,7 @@ def _kind(value: PyTree) -> str:
 def differentiate(
     function: Function, arguments: dict[str, PyTree], sparse: PyTree
 ) -> tuple[PyTree, PyTree, PyTree, Array | None]:
-    """The value, the aux, a tuple of gradients, and whether the input was bad, if it can be.
+    """Returns the value, the aux, a tuple of gradients, and `is_bad` (None without any lookup).
 
     The arguments' names are for messages, and `sparse` is a prefix of the tuple of their values.
     """
@@ -189,7 +189,7 @@ def _both_passes(
     results = gradients() if staged else eager.run(lambda: jaxprs.without_dead_code(gradients))[0]
     if found is None:
         return value, aux, results, None, plan
-    # Devices may have exchanged NaNs, so all of them give the step up.
+    # Devices may have exchanged NaNs, so bad input on one makes all of them skip the step.
     is_bad = bad_input.on_all_devices(found, jax.sharding.get_abstract_mesh().manual_axes)
     if is_traced(is_bad) or is_bad:
         value = jnp.where(is_bad != 0, jnp.nan, value)
@@ -204,11 +204,11 @@ def _zero_if(is_bad: Array, gradient: Array | CooGrad) -> Array | CooGrad:
 
 
 def _to_wait_for(gradient: CooGrad) -> PyTree:
-    """Arrays that are ready only once the whole gradient is.
+    """Returns arrays that are ready only once all of the gradient is, for the barrier to wait on.
 
-    A barrier keeps its operands in memory until the backward pass ends. The bag ids are ready when
-    the keys are, so they are left out. If the keys are many, one stands for all, so that the sort
-    can free them.
+    A barrier keeps its operands in memory until the backward pass ends, so it gets few. The bag ids
+    are left out, since they are ready when the keys are. Of many keys it gets only the first, so
+    that the sort can free the others.
     """
     keys = gradient.keys
     if isinstance(keys.size, int) and keys.size >= _MANY_KEYS and not any(meshes.spec_of(keys)):
@@ -217,7 +217,7 @@ def _to_wait_for(gradient: CooGrad) -> PyTree:
 
 
 def _barrier_after(results: PyTree) -> Scalar:
-    """A 1 that makes an update wait for every read by the function and its backward pass."""
+    """Returns a 1 that is ready after `results`. An update scaled by it waits for their reads."""
     traced = [x for x in jax.tree.leaves(results) if is_traced(x)]
     numeric = [x for x in traced if jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool]
     return read_barrier(*numeric) if numeric else 1

@@ -1,8 +1,8 @@
-"""Makes lookups read the table itself, where the program has them read a copy of all of it.
+"""Rewrites a program's lookups in a full copy of a table to read the original table instead.
 
-There are two kinds of copy. A loss may convert the table, as in `table.astype(bfloat16)`, and XLA
-cannot move that past a custom call. And the gradient of trained weights needs the table, so JAX
-makes it a result of the `cond` that looks it up, and stacks that result in a `scan`.
+Copies arise in two ways. A loss may call `table.astype(bfloat16)`, and XLA cannot move that past a
+custom call. Or the gradient of trained weights needs the table, so JAX returns the table from the
+`cond` that looks it up, and a `scan` around that `cond` stacks one copy for each iteration.
 
 The program is rewritten after it has been differentiated, so its gradient does not change. The
 copies are left to dead-code elimination.
@@ -23,18 +23,18 @@ from jax_embag._base.types import Array, Arrays, PyTree
 
 _VIEWS = ("broadcast_in_dim", "copy", "pvary", "reshape", "squeeze", "stop_gradient")
 
-# The ids of the equations that lead to a place in the program, from the outermost in. The last one
-# may be that of a variable. One inner program can run in many places.
+# A place in the program: the `id` of each equation around it, outermost first, and then that of an
+# equation or a variable. One inner program can run in many places, so one `id` is not enough.
 _Path = tuple[int, ...]
 
 
 class _Origin(NamedTuple):
-    """How a value is made from another, with all its elements.
+    """How a value derives from another variable, all of whose elements it keeps.
 
     Attributes:
         source: the variable that it is made from.
         steps: the views, and at most one change of type, that are applied to the source.
-        scans: how many scans then stack it, once for each turn.
+        scans: how many scans then stack it, with a copy for each iteration.
         copy: the variable of the last copy on the way, if there is one.
     """
 
@@ -48,12 +48,12 @@ class _Origin(NamedTuple):
         return (self.source, self.scans, ours) == (other.source, other.scans, theirs)
 
 
-# What one branch gives in the place of a value that only another branch saves.
+# The origin of a branch's placeholder for a value that only another branch saves.
 _FILLER = _Origin(())
 
 
 def run_without_copies(program: ClosedJaxpr) -> Arrays:
-    """Evaluates a program that has no inputs."""
+    """Evaluates a program that has no inputs, with its lookups redirected to the tables."""
     survey = _Survey()
     survey.use_whole(survey.follow(program, [], ()))
     reads = {
@@ -70,7 +70,7 @@ class _Survey:
     """Follows the origin of each value through a program.
 
     Attributes:
-        reads: for each lookup in a copy, its tables' origins by their positions among its operands.
+        reads: for each lookup that reads a copy, a map from operand position to the table's origin.
         needed_copies: the copies that something other than a lookup reads. They stay in any case.
     """
 
@@ -81,7 +81,7 @@ class _Survey:
     def follow(
         self, program: Program, inputs: Sequence[_Origin | None], path: _Path
     ) -> list[_Origin | None]:
-        """The origins of the results. None stands for a value that is its own source."""
+        """Returns the origin of each result, or None for one that derives from no other value."""
         step = functools.partial(self._step, path)
         return traversal.interpret(program, inputs, step, constant=lambda _: None)
 
@@ -89,13 +89,13 @@ class _Survey:
         self.needed_copies.update(x.copy for x in origins if x)
 
     def _step(
-        self, path: _Path, eqn: JaxprEqn, given: Sequence[_Origin | None]
+        self, path: _Path, eqn: JaxprEqn, origins: Sequence[_Origin | None]
     ) -> Sequence[_Origin | None]:
         name = eqn.primitive.name
-        if name == "empty2" or (name in _VIEWS and given[0] is _FILLER):
+        if name == "empty2" or (name in _VIEWS and origins[0] is _FILLER):
             return [_FILLER]
         sources = [_Origin((*path, id(x))) for x in eqn.invars]
-        pairs = zip(given, sources, strict=True)
+        pairs = zip(origins, sources, strict=True)
         operands = [source if x is None or x is _FILLER else x for x, source in pairs]
         if name == "optimization_barrier":
             return operands

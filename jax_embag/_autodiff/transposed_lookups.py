@@ -25,7 +25,7 @@ class Lookup:
     """An equation whose results are sums of rows.
 
     Attributes:
-        read: takes the operands, and gives each result's entries, all of them on every device.
+        read: maps the operands to each result's entries, which are replicated on every device.
         has_base: whether the rows are added to the first operand, the *base*.
         needs_zero_base: whether the rows overwrite the base, which is a sum only if that is zero.
         fixed: whether the index is a constant, as in `table[0]`. A parameter that is read only in
@@ -39,7 +39,7 @@ class Lookup:
 
 
 def is_zero(constant: PyTree) -> bool:
-    """Whether it is a scalar 0 that is known while tracing."""
+    """Whether the constant is a scalar 0 that is known while tracing."""
     return not isinstance(constant, jax.Array) and np.ndim(constant) == 0 and bool(constant == 0)
 
 
@@ -80,8 +80,8 @@ def _scatter(eqn: JaxprEqn) -> Lookup | None:
             ids = jnp.where(ids < 0, low, jnp.minimum(ids, shape[0] - 1))
             inside = jnp.ones(ids.shape, bool)
         else:  # A whole row fits only if its other indices are 0. Otherwise the scatter drops it.
-            others = np.flatnonzero(indexed)
-            inside = jnp.all(indices[..., others] == 0, axis=-1)
+            column_axes = np.flatnonzero(indexed)
+            inside = jnp.all(indices[..., column_axes] == 0, axis=-1)
         inside &= (ids >= 0) & (ids < shape[0])
         last = range(-len(numbers.update_window_dims), 0)
         rows = jnp.moveaxis(rows, numbers.update_window_dims, tuple(last))

@@ -31,7 +31,7 @@ class TreeDef(Protocol):
 
 
 def define_checkify_rule(primitive: Primitive, checks: Callable[..., None]) -> None:
-    """Makes `checkify` run `checks` on the operands of a primitive that returns the first of them.
+    """Makes `checkify` run `checks` on the operands of a primitive that returns its first operand.
 
     The public way, `checkify.debug_check`, leaves an effect in the program, and `jit` dispatches a
     program with effects from Python: 50 to 70 microseconds a call instead of 4, on jax 0.10.2 and
@@ -72,13 +72,13 @@ class ProgramInput(NamedTuple):
 
 
 def program_inputs(context: mlir.LoweringRuleContext) -> list[ProgramInput]:
-    """Reads them from the module's main function, which JAX declares before it lowers the body."""
+    """Reads the program's arguments from `main`, which JAX declares before it lowers the body."""
     module: Any = context.module_context.module
     main = next(op for op in module.body.operations if str(op.attributes["sym_name"]) == '"main"')
     types = main.type.inputs
     attributes = main.arg_attrs if "arg_attrs" in main.attributes else [{}] * len(types)
     pairs = zip(types, attributes, strict=True)
-    return [_program_input(x, own) for x, own in pairs if isinstance(x, ir.RankedTensorType)]
+    return [_program_input(x, attrs) for x, attrs in pairs if isinstance(x, ir.RankedTensorType)]
 
 
 def _program_input(tensor: Any, attributes: Any) -> ProgramInput:
@@ -130,7 +130,7 @@ def flatten(
 def broadcast_prefix(
     prefix: PyTree, tree: PyTree, is_leaf: Callable[[PyTree], bool] | None = None
 ) -> list[PyTree]:
-    """For each leaf of the tree, the leaf of the prefix above it. None counts as a leaf there."""
+    """Repeats each leaf of `prefix`, None included, for each leaf of `tree` that lies under it."""
     values, layout = flatten(prefix, is_leaf=lambda node: node is None)
     below = zip(values, layout.flatten_up_to(tree), strict=True)
     return [value for value, subtree in below for _ in jax.tree.leaves(subtree, is_leaf)]

@@ -13,7 +13,7 @@ def set_public_module(module: str) -> None:
     for public in (namespace[name] for name in namespace["__all__"]):
         if inspect.ismodule(public):
             continue
-        # doctest passes over a method whose module differs from that of its class.
+        # doctest skips a method whose module differs from that of its class.
         for member in map(inspect.unwrap, vars(public).values()):
             if inspect.isfunction(member) and member.__module__ == public.__module__:
                 member.__module__ = module

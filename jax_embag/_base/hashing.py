@@ -19,7 +19,7 @@ class Words(NamedTuple):
 
     @classmethod
     def of(cls, pairs: AnyArray) -> "Words":
-        """From `[..., 2]`."""
+        """Reads uint32 `[..., 2]` as pairs of a low and a high word."""
         return cls(jnp.asarray(pairs[..., 0]), jnp.asarray(pairs[..., 1]))
 
     @classmethod
@@ -46,14 +46,14 @@ def _high_word(a: Array, b: Array) -> Array:
 
 
 def mix(x: Words) -> Words:
-    """The output function of SplitMix64. `ffi/cpu/key_index.h` has the same."""
+    """The output function of SplitMix64. It must match the one in `ffi/cpu/key_index.h`."""
     x = x.xor(x.shifted_right(30)).times(Words.constant(0xBF58476D1CE4E5B9))
     x = x.xor(x.shifted_right(27)).times(Words.constant(0x94D049BB133111EB))
     return x.xor(x.shifted_right(31))
 
 
 def below(x: Words, limit: Array) -> Array:
-    """⌊x · limit / 2⁶⁴⌋. Unlike a remainder of 32 bits, it is even for any uint32 limit."""
+    """⌊x · limit / 2⁶⁴⌋. Unlike a 32-bit remainder, it is uniform for any uint32 limit."""
     middle = x.high * limit
     carry = middle + _high_word(x.low, limit) < middle
     return _high_word(x.high, limit) + carry.astype(np.uint32)

@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 def always_jit(*static_argnums: int) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
     """`jax.jit`, also under `jax.disable_jit`.
 
-    The kernels only run compiled, and the bodies count on `jit` to turn NumPy arrays into JAX's.
+    The kernels run only when compiled, and operators rely on `jit` to convert NumPy arrays.
     """
 
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:

@@ -22,7 +22,7 @@ def row_norms(rows: Array, p: float) -> Array:
 
 
 def norms_across_shards(norms: Array, axes: tuple[str, ...], p: float) -> Array:
-    """Inside a `shard_map`: the norms of whole rows, from those of their shards along `axes`."""
+    """Inside a `shard_map`: the norms of full rows, from their shards' norms along `axes`."""
     if not axes:
         return norms
     largest = jax.lax.pmax(norms, axes)
@@ -33,7 +33,7 @@ def norms_across_shards(norms: Array, axes: tuple[str, ...], p: float) -> Array:
 
 
 def _unit(largest: Array) -> Array:
-    """Dividing by the largest element first keeps the powers from overflowing or vanishing."""
+    """The divisor that keeps a row's powers from overflowing or vanishing: its largest element."""
     return jax.lax.stop_gradient(jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1))
 
 
@@ -44,8 +44,8 @@ def _power(x: Array, exponent: float) -> Array:
 def norm_scales(norms: Array, max_norm: float, unit: Scalar = 1, boost: Scalar = 1) -> Array:
     """The factor that brings a row of each norm within `max_norm`, times `boost`.
 
-    The norms have been multiplied by `unit`. That keeps a huge norm finite, and `boost` keeps its
-    factor from vanishing.
+    `norms` comes multiplied by `unit`, which keeps a huge norm finite. `boost` keeps the factor of
+    such a norm from underflowing to zero.
     """
     above = norms > max_norm * unit
     limit = max_norm * (unit * boost)

@@ -36,7 +36,7 @@ def product_type(a: ArrayLike, b: ArrayLike) -> DType:
     A float keeps its type against a bool, an integer or a Python scalar. Two floats give the
     wider, and float16 with bfloat16 gives float32.
     """
-    # JAX's lattice gives those answers, but has no place for floats of fewer than 16 bits.
+    # JAX's promotion does this, but has no rule for floats of fewer than 16 bits.
     first, second = (jax.typeof(0 if type(x) is int else x) for x in (a, b))  # an int may be huge
     if all(is_float(x.dtype) and not x.weak_type for x in (first, second)):
         narrow, wide = sorted((first.dtype, second.dtype), key=lambda dtype: dtype.itemsize)

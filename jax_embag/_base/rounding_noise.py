@@ -23,7 +23,7 @@ def draw(seed: Array, counter: ArrayLike) -> Array:
 def add_stochastically(old: Array, step: Array, rows: Array, seed: Array) -> Array:
     """Adds a float32 step to 16-bit `[R, D]` rows, rounding so that the mean is the exact sum."""
     dtype, start = old.dtype, old.astype(np.float32)
-    # The barrier keeps XLA from skipping a rounding that is widened again.
+    # Without the barrier, XLA would drop this rounding, since the result is widened again.
     nearest = jax.lax.optimization_barrier((start + step).astype(dtype))
     rounded = nearest.astype(np.float32)
     # Subtracting first preserves a step that is too small to change even a float32 sum.

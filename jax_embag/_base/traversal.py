@@ -1,8 +1,8 @@
-"""The one way through a jaxpr and the programs inside it.
+"""Walks a jaxpr and the programs nested in it. Every pass over a jaxpr builds on this.
 
 `interpret` runs a program on values of any kind: arrays, or facts about them. `nested` describes an
-equation that runs inner programs, and can run it again with those programs interpreted. Nothing
-else knows how `jit`, `remat`, `cond`, `scan`, `while` and `shard_map` pass their operands on.
+equation that has inner programs, its *bodies*, and can run it with those interpreted. No other file
+knows how `jit`, `remat`, `cond`, `scan`, `while` and `shard_map` pass operands to their bodies.
 """
 
 import enum
@@ -21,7 +21,7 @@ from jax_embag._base.types import Array, Arrays, PyTree
 
 Value = TypeVar("Value")
 Values: TypeAlias = Sequence[PyTree]
-# Runs an inner program on its inputs. It gives the results, and a pytree of *extra* arrays.
+# Runs a body on its inputs. It returns the results, and a pytree of *extra* arrays to pass out.
 RunBody: TypeAlias = Callable[[Program, Values], tuple[Values, PyTree]]
 # An equation's results, and the extra arrays of each of its bodies.
 Outcome: TypeAlias = tuple[Values, list[PyTree]]
@@ -33,10 +33,10 @@ def interpret(
     step: Callable[[JaxprEqn, list[Value]], Sequence[Value]],
     constant: Callable[[PyTree], Value] = lambda x: x,
 ) -> list[Value]:
-    """The program's results. `step` gives an equation's results, and `constant` wraps an array."""
+    """Runs the program: `step` computes each equation, and `constant` wraps each constant."""
     jaxpr, consts = compat.open_jaxpr(program)
-    given = [*map(constant, consts), *inputs]
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+    initial = [*map(constant, consts), *inputs]
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], initial, strict=True))
 
     def read(atoms: Sequence[Atom]) -> list[Value]:
         return [constant(x.val) if isinstance(x, Literal) else values[x] for x in atoms]
@@ -58,8 +58,8 @@ class Flow(enum.Enum):
 
     PLAIN = enum.auto()  # as it is
     CHOSEN = enum.auto()  # a `cond`'s index, and the results of the branch that it picks
-    CARRIED = enum.auto()  # from each turn of a loop to the next
-    STACKED = enum.auto()  # a slice for each turn
+    CARRIED = enum.auto()  # from each iteration of a loop to the next
+    STACKED = enum.auto()  # a slice for each iteration
     SHARDED = enum.auto()  # a shard for each device
 
 
@@ -81,13 +81,13 @@ class Nested:
     def run(self, operands: Values, run_body: RunBody) -> Outcome:
         """Runs the equation, with `run_body` in the place of each inner program.
 
-        A plain operand of a loop or a `cond` may be any object. All else must be pytrees of arrays.
+        A loop's or a `cond`'s `PLAIN` operand may be any object. Others must be pytrees of arrays.
         """
         raise NotImplementedError
 
 
 class Call(Nested):
-    """`jit`, `remat` and their like. The body is inlined, and keeps what the call told XLA."""
+    """`jit`, `remat` and other plain calls. The body is inlined, with its shardings and barrier."""
 
     def run(self, operands: Values, run_body: RunBody) -> Outcome:
         params = self.eqn.params
@@ -109,7 +109,7 @@ def _placed(arrays: Arrays, shardings: Sequence[object] | None) -> Arrays:
 
 
 class Cond(Nested):
-    """The extra arrays of a branch that is not taken are zeros."""
+    """A `cond`. A branch that is not taken gives zeros for its extra arrays."""
 
     def __init__(self, eqn: JaxprEqn) -> None:
         super().__init__(eqn, Flow.CHOSEN)
@@ -141,7 +141,7 @@ class Cond(Nested):
 
 
 class Scan(Nested):
-    """The extra arrays of the turns are stacked."""
+    """A `scan`. The extra arrays of its iterations are stacked."""
 
     def __init__(self, eqn: JaxprEqn) -> None:
         super().__init__(eqn, Flow.STACKED)
@@ -164,7 +164,7 @@ class Scan(Nested):
 
 
 class While(Nested):
-    """`run_body` also runs the predicate. Of all their extra arrays, the maxima are kept."""
+    """A `while`. `run_body` runs the predicate too, and each extra array keeps its maximum."""
 
     def __init__(self, eqn: JaxprEqn) -> None:
         super().__init__(eqn, Flow.CARRIED)
@@ -198,7 +198,7 @@ def _select_leading(mask: Array, new: Array, old: Array) -> Array:
 
 
 class ShardMap(Nested):
-    """The extra arrays must be the same on all the devices along `axes`."""
+    """A `shard_map`. The extra arrays must be the same on all the devices along `axes`."""
 
     def __init__(self, eqn: JaxprEqn) -> None:
         super().__init__(eqn, Flow.SHARDED)
@@ -232,6 +232,6 @@ _KINDS: dict[str, Callable[[JaxprEqn], Nested]] = {
 
 
 def nested(eqn: JaxprEqn) -> Nested | None:
-    """None for any other equation, and for one that must stay as it is, such as a `custom_vjp`."""
+    """Describes the equation. None if it has no body, or must not be opened, like `custom_vjp`."""
     kind = _KINDS.get(eqn.primitive.name)
     return kind(eqn) if kind else None

@@ -32,8 +32,8 @@ class FactoredGrad:
             `argmax` equals its `position_in_bag`.
         position_in_bag: int32 `[N]`.
         scale: a scalar that multiplies everything, or None for 1.
-        sharding: the table's. Each device holds its own columns of `values` and `argmax`. It holds
-            all the entries of a `CooGrad`, but of a `SortedGrad` only the runs of its own rows.
+        sharding: the table's. A device holds its shard's columns of `values` and `argmax`. It holds
+            all the entries of a `CooGrad`, but of a `SortedGrad` only the runs of its shard's rows.
     """
 
     values: Array
@@ -48,7 +48,7 @@ class FactoredGrad:
         return dataclasses.replace(self, **changes)
 
     def convert(self, form: type[Form], **changes: Any) -> Form:
-        """The shared fields, and the given ones, as a `CooGrad` or a `SortedGrad`."""
+        """Builds a `CooGrad` or a `SortedGrad` from this one's common fields and `changes`."""
         shared = {x.name: getattr(self, x.name) for x in dataclasses.fields(FactoredGrad)}
         return form(**shared | changes)
 
@@ -125,7 +125,7 @@ class SortedGrad(FactoredGrad):
         return self.scale * self.run_scales
 
     def reshard(self, x: Array) -> Array:
-        """Shards an array as the table is: its state, or an array with a row for each run."""
+        """Shards `x` like the table. `x` is optimizer state, or has a row for each run."""
         if self.sharding is None:
             return x
         return meshes.reshard(x, self.sharding.mesh, self.spec[: x.ndim])
@@ -149,8 +149,8 @@ class SortedGrad(FactoredGrad):
     ) -> Arrays:
         """Calls `function(runs, *operands)` on each device, with the runs that the device holds.
 
-        For runs that are not sharded, `table` gives the mesh. Each device then gets all the runs,
-        with its own columns.
+        If the runs are not sharded, `table` gives the mesh. Each device then gets all the runs,
+        but only its shard's columns of them.
         """
         sharding = self.sharding or table or TableSharding(None)
         rows = sharding.rows if self.sharding else ()

@@ -1,4 +1,4 @@
-"""The four layers without their framework: what tables they have, and what a call does.
+"""The four layers, independent of NNX and Linen: what tables they have, and what a call does.
 
 A framework's layer holds the options as attributes and supplies `_table` and `_held_names`.
 """
@@ -31,7 +31,7 @@ from jax_embag._validation.options import check_options
 from jax_embag._validation.scalars import flag, float_type
 
 Keywords = dict[str, Any]
-# Each table's shape, and the options that only it is looked up with.
+# For each table: its shape, and the lookup options that apply to it alone.
 Layout = dict[TableName, tuple[Shape, Keywords]]
 
 
@@ -46,7 +46,7 @@ class Layer:
         raise NotImplementedError
 
     def _held_names(self) -> Iterable[str]:
-        """The names of all that the layer holds, which a checkpoint may have added to."""
+        """The names of the layer's parameters, with any that restoring a checkpoint has added."""
         raise NotImplementedError
 
     def _layout(self) -> Layout:
@@ -57,18 +57,18 @@ class Layer:
         return parameter_name(table)
 
     def _check_held(self) -> None:
-        """Refuses tables that the layer would never read, since their checkpoint would be lost."""
+        """Refuses restored tables that the layer never reads, whose values would go unused."""
         stacks, apart = self._stacks(), {*map(self._separate_name, self._layout())}
-        own = stacks.shapes.keys() if stacks else apart
+        used = stacks.shapes.keys() if stacks else apart
         if strays := [
-            x for x in self._held_names() if x not in own and (x in apart or without_digest(x))
+            x for x in self._held_names() if x not in used and (x in apart or without_digest(x))
         ]:
             raise ValueError(
-                f"The layer holds {strays}, but its tables are in {sorted(own)}. {OTHER_TABLES}"
+                f"The layer holds {strays}, but its tables are in {sorted(used)}. {OTHER_TABLES}"
             )
 
     def _stacks(self) -> Stacks | None:
-        """None if each table is a parameter of its own."""
+        """The layout of the stacks, or None if each table is a separate parameter."""
         return None
 
     @classmethod
@@ -92,9 +92,9 @@ class Layer:
         dtype = float_type(self.param_dtype, "param_dtype")
         tables = {
             name: initializers.Table(
-                name, shape, check_options(shape[0], **self._options(), **own).padding
+                name, shape, check_options(shape[0], **self._options(), **extra).padding
             )
-            for name, (shape, own) in self._layout().items()
+            for name, (shape, extra) in self._layout().items()
         }
         if stacks := self._stacks():
             members, shapes = stacks.members, stacks.shapes
@@ -103,11 +103,11 @@ class Layer:
             shapes = {self._separate_name(name): table.shape for name, table in tables.items()}
         return {
             name: (
-                initializers.initializer_of(embedding_init, [tables[x] for x in own]),
+                initializers.initializer_of(embedding_init, [tables[x] for x in names]),
                 shapes[name],
                 dtype,
             )
-            for name, own in members.items()
+            for name, names in members.items()
         }
 
 
@@ -191,7 +191,7 @@ class _ManyTables(Layer):
         return {name: self._table(name) for name in names}
 
     def _places(self) -> tuple[dict[str, AnyArray], Mapping[TableName, Place]]:
-        """The checked parameters, and where each table lies. A separate one may have grown."""
+        """The checked parameters, and each table's place. A separate table may have grown."""
         if stacks := self._stacks():
             return stacks.checked(self._stored()), stacks.places
         params = {name: as_looked_up(table, name) for name, table in self._stored().items()}
@@ -294,8 +294,8 @@ class CollectionLayer(_ManyTables):
 
         Without `tables`, each table sums one feature of its own name.
         """
-        arrays, own_specs = initializers.specs_of_pretrained(embeddings, tables)
-        return cls._from_tables(arrays, own_specs, **options)
+        arrays, table_specs = initializers.specs_of_pretrained(embeddings, tables)
+        return cls._from_tables(arrays, table_specs, **options)
 
     def _layout(self) -> Layout:
         specs.tables_of_features(self.tables)

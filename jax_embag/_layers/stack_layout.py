@@ -55,7 +55,7 @@ class Stacks:
             check_limits(num_rows=self.shapes[parameter][0], context=f" in {parameter}")
 
     def checked(self, params: Mapping[str, TableInput]) -> dict[str, AnyArray]:
-        """The stacks as tables. One of another shape would give the rows of the wrong tables."""
+        """Returns the stacks, and refuses a wrong shape, with which ids would read wrong tables."""
         stacks = {
             x: as_looked_up(params[x], x) for x in _require_keys(params, self.shapes, "params")
         }
@@ -119,7 +119,7 @@ def _with_rows(value: TableInput, name: str, height: int) -> Any:
 
 
 def stack_rows(tables: Sequence[Any], height: int) -> Any:
-    """A new table of all their rows, filled out with zeros. It is sharded as the first one is."""
+    """Concatenates the tables, and pads them with zeros to `height`, sharded like the first."""
     if len(sizes := {getattr(table, "bits", "floats") for table in tables}) > 1:
         raise ValueError(
             f"The tables of one width share a stack, but have {sorted(map(str, sizes))} for their "
@@ -138,17 +138,17 @@ def _stack_rows(arrays: list[Array], height: int) -> Array:
     if (mesh := meshes.explicit_mesh(arrays)) is None:
         return stack_tables(*arrays, height=height)
     spec = meshes.spec_of(arrays[0])
-    whole = [meshes.reshard(x, mesh, ((), *spec[1:])) for x in arrays]
-    return meshes.reshard(stack_tables.reference(*whole, height=height), mesh, spec)
+    gathered = [meshes.reshard(x, mesh, ((), *spec[1:])) for x in arrays]
+    return meshes.reshard(stack_tables.reference(*gathered, height=height), mesh, spec)
 
 
 @always_jit(1)
 def _split_rows(stack: Array, heights: tuple[int, ...]) -> list[Array]:
-    """A table is sharded like the stack, or has all its rows if the shards do not divide them."""
+    """Splits a stack. A table is sharded like it, or not by rows if the shards would be uneven."""
     mesh, spec = meshes.explicit_mesh([stack]), meshes.spec_of(stack)
-    whole = meshes.reshard(stack, mesh, ((), *spec[1:]))
+    gathered = meshes.reshard(stack, mesh, ((), *spec[1:]))
     shards = 1 if mesh is None else meshes.num_shards(mesh, spec[0])
-    tables = jax.lax.split(whole, [*heights, len(stack) - sum(heights)])[:-1]
+    tables = jax.lax.split(gathered, [*heights, len(stack) - sum(heights)])[:-1]
     return [x if len(x) % shards else meshes.reshard(x, mesh, spec) for x in tables]
 
 

@@ -48,7 +48,7 @@ class TableStack:
         return self._stacks.stack(tables)
 
     def unstack(self, params: Mapping[str, TableInput]) -> dict[str, Array]:
-        """The inverse of `stack`. Entries of `params` that are not stacks are passed over."""
+        """The inverse of `stack`. Entries of `params` that are not stacks are ignored."""
         return self._stacks.unstack(params)
 
     def locate(self, table: str) -> tuple[str, int]:

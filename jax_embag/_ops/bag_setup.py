@@ -20,7 +20,7 @@ from jax_embag._validation.options import Options
 
 
 def shard_by_first_axis(ids: Array) -> Array:
-    """Gathers the ids along their other axes, since sharded axes could not be merged."""
+    """Leaves only the ids' first axis sharded, so that a reshape can merge their axes."""
     return meshes.reshard(ids, meshes.explicit_mesh([ids]), meshes.spec_of(ids)[:1])
 
 
@@ -34,7 +34,7 @@ def as_kernels_take(ids: Array, offsets: Array | None) -> tuple[Array, Array | N
 
 
 def make_bags(ids: Array, offsets: Array | None, num_rows: int, options: Options) -> BagCSR:
-    """The ids keep their shape, so that a report has positions as the caller knows them."""
+    """Guards the ids and wraps them. They keep their shape, so errors show the user's positions."""
     heights = (num_rows,) if options.nan_on_bad_id else ()
     return BagCSR(
         ids=guarded(kernel_ids(ids, num_rows), offsets, heights),
@@ -52,14 +52,14 @@ def single_ids(ids: Array, num_rows: int, options: Options) -> BagCSR:
 
 
 def rows_to_write(ids: Array, num_rows: int, options: Options) -> BagCSR:
-    """`single_ids`, for a function that has no NaN to show a bad id with, and so prints it."""
+    """`single_ids` for a write. It has no result to turn into NaN, so it prints a bad id."""
     if options.nan_on_bad_id:
         ids = reporting_bad_ids(kernel_ids(ids, num_rows), num_rows)
     return single_ids(ids, num_rows, options).replace(nan_on_bad_id=False)
 
 
 def weighted_sum(weights: Array | None, options: Options) -> Callable[..., Array]:
-    """`pool` with these weights, as `read_scaled` calls it."""
+    """Binds the weights to `pool`, and returns a kernel in the form that `read_scaled` calls."""
     kernel = pool if options.forward_mode else pool_with_vjp
     return lambda bags, table, dtype: kernel(bags, table, weights, dtype=dtype)
 
@@ -105,12 +105,12 @@ _divided_straight_through.defjvps(lambda tangent, *_: tangent, None)
 def _max_norm_scales(
     bags: BagCSR, table: Array, max_norm: float, p: float, dtype: DType
 ) -> tuple[Array, Array]:
-    """Each id's scale times a power of two, and that power, by which the sums must be divided.
+    """Returns each id's scale times a power of two, and that power, to divide the sums by.
 
     A row of 1e38 needs a scale that float32 flushes to zero, and its norm may overflow. The power
     is 1 unless the batch has such a row.
     """
-    # Norms come in this unit, which keeps them finite. Only a tiny `max_norm` would vanish in it.
+    # Scaling the norms by `unit` keeps them finite. It is skipped if `max_norm` would underflow.
     unit = 2.0**-32 if max_norm > 2.0**-60 else 1.0
     frozen = jax.lax.stop_gradient(table)
     norms = id_statistics.id_norms(bags, frozen, p=p, factor=unit, dtype=dtype)
@@ -126,7 +126,7 @@ def _max_norm_scales(
 def divisors_and_weights(
     bags: BagCSR, weights: Array | None, mode: str, dtype: DType
 ) -> tuple[Array | None, Array | None]:
-    """The mode's divisors, and new weights through which derivatives reach the divisors."""
+    """Returns the mode's divisors, and equivalent weights that carry the divisors' derivatives."""
     if mode not in ("mean", "sqrtn"):
         return None, weights
     if weights is None:

@@ -112,7 +112,7 @@ class BagArrays(NamedTuple):
 
     @property
     def samples(self) -> Shape:
-        """The shape of the bags. Any offsets must have a closing one."""
+        """The shape of the batch of bags. Offsets, if any, must end with a closing offset."""
         if self.offsets is None:
             return tuple(self.ids.shape[:-1])
         return (math.prod(self.offsets.shape[:-1]) * (self.offsets.shape[-1] - 1),)
@@ -127,7 +127,7 @@ def check_bags(
     per_sample_weights: ArrayInput | None = None,
     closed: bool = False,
 ) -> tuple[BagArrays, DType]:
-    """Checks the bags against their table. Gives them, and the result's type."""
+    """Checks the bags against their table. Returns their arrays, and the result's type."""
     weights_name = "per_sample_weights"
     if isinstance(indices, Bags):
         _refuse_twice_given(indices, offsets, per_sample_weights)
@@ -188,14 +188,14 @@ _pool_bags = always_jit(2, 3, 4)(pool_bags)
 def pool_by_mode(
     bags: BagCSR, table: Array, weights: Array | None, dtype: DType, options: Options
 ) -> Array:
-    """`[B, D]`. The bags must already have the options' padding and rule for bad ids."""
-    own, columns = bags.bag_axes, meshes.spec_of(table)[1]
-    if (kept := meshes.without(own, columns)) != own:
-        # Each device pools its columns of all the bags, and an all-to-all returns them to their
-        # owners. Gathering the ids here lets every kernel of both passes share that gather.
+    """Pools the bags to `[B, D]`. They must already hold the options' padding and bad-id rule."""
+    bag_axes, columns = bags.bag_axes, meshes.spec_of(table)[1]
+    if (kept := meshes.without(bag_axes, columns)) != bag_axes:
+        # One mesh axis shards both bags and columns. A device pools its columns of all bags, and an
+        # all-to-all returns the bags to their owners. Both passes share this one gather of the ids.
         bags, weights = meshes.shard_leading((bags, weights), kept)
         pooled = pool_by_mode(bags, table, weights, dtype, options)
-        spec = own, meshes.without(columns, own)
+        spec = bag_axes, meshes.without(columns, bag_axes)
         return meshes.reshard(pooled, meshes.explicit_mesh([pooled]), spec)
     wide = bags.accumulation_dtype(dtype, table, weights)
     weights = None if weights is None else weights.astype(wide)

@@ -34,7 +34,7 @@ from jax_embag._validation.options import Options
 
 
 class FeatureLookup(NamedTuple):
-    """What is static in one feature's lookup: its table's rows in the stack, and how to pool."""
+    """The static part of one feature's lookup: its table's rows in the stack, and how to pool."""
 
     first_row: int
     height: int
@@ -51,7 +51,7 @@ class Source(NamedTuple):
 
     Attributes:
         arrays: its bags, with int32 offsets. The ids may be sharded only by bags, or by parts.
-        samples: the shape of its bags.
+        samples: the shape of its batch of bags.
         first_bag: if `arrays` holds all the features of a `KeyedBags`, where this one's bags start.
     """
 
@@ -73,7 +73,7 @@ class Group:
 def pool_groups(
     lookups: Sequence[FeatureLookup], sources: Sequence[Source], side_by_side: bool
 ) -> list[Group]:
-    """Pools each group in one call. Unless `side_by_side`, it then gives each feature apart."""
+    """Pools each group in one call. Without `side_by_side`, each feature is returned separately."""
     groups = []
     for members in _grouped(lookups, sources):
         pooled = _pool_group([lookups[i] for i in members], [sources[i] for i in members])
@@ -90,14 +90,14 @@ def pool_groups(
 def _grouped(lookups: Sequence[FeatureLookup], sources: Sequence[Source]) -> Iterable[list[int]]:
     """The positions of the features that read the same stack in the same way."""
     groups: dict[Hashable, list[int]] = collections.defaultdict(list)
-    latest: dict[Hashable, tuple[int, int]] = {}  # a kind's last group, and the rows of its tables
+    latest: dict[Hashable, tuple[int, int]] = {}  # by kind: its last group's number and total rows
     for i, (lookup, (stack, arrays, samples, _)) in enumerate(zip(lookups, sources, strict=True)):
         options = dataclasses.replace(lookup.options, padding=None)
         parts = _num_parts(arrays), meshes.spec_of(arrays.ids)[0]
         weights = None if arrays.weights is None else accumulation_dtype(arrays.weights.dtype)
         kind = id(stack), options, lookup.dtype, samples, parts, weights
-        # To count ids within a feature, `_pool_group` gives each feature a range of ids to itself.
-        # Once those ranges no longer fit the ids' type, a new group starts.
+        # For `scale_grad_by_freq`, `_pool_group` gives each feature a separate range of ids. A new
+        # group starts once those ranges no longer fit the ids' type.
         number, rows = latest.get(kind, (0, 0))
         if options.scale_grad_by_freq and rows + lookup.height > max(2**31 - 1, stack.shape[0]):
             number, rows = number + 1, 0
@@ -158,7 +158,7 @@ def _join(
 
 
 def _num_parts(arrays: BagArrays) -> int | None:
-    """Ids without offsets have a part for each of their shards."""
+    """The number of parts in the batch, or None. Ids without offsets have one for each shard."""
     if arrays.offsets is not None:
         return len(arrays.ids) if arrays.ids.ndim > 1 else None
     mesh, axes = meshes.explicit_mesh([arrays.ids]), meshes.spec_of(arrays.ids)[0]
@@ -176,7 +176,7 @@ def _in_parts(arrays: BagArrays, parts: int) -> BagArrays:
 def _alike(arrays: list[BagArrays], stack: Array, dtype: DType) -> list[BagArrays]:
     """Gives the ids one type, and the weights one type, and puts them all on one mesh."""
     ids = [kernel_ids(x.ids, stack.shape[0]) for x in arrays]
-    id_type = max((x.dtype for x in ids), key=lambda own: own.itemsize)
+    id_type = max((x.dtype for x in ids), key=lambda x: x.itemsize)
     mesh = meshes.explicit_mesh([stack, *jax.tree.leaves(arrays)])
 
     def convert(ids: Array, offsets: Array | None, weights: Array | None) -> BagArrays:
@@ -187,16 +187,16 @@ def _alike(arrays: list[BagArrays], stack: Array, dtype: DType) -> list[BagArray
         offsets = None if offsets is None else meshes.reshard(offsets, mesh, spec)
         return BagArrays(meshes.reshard(ids, mesh, spec).astype(id_type), offsets, weights)
 
-    return [convert(own, *x[1:]) for own, x in zip(ids, arrays, strict=True)]
+    return [convert(x_ids, *x[1:]) for x_ids, x in zip(ids, arrays, strict=True)]
 
 
 def _join_fixed(arrays: list[BagArrays], features: list[Feature], options: Options) -> BagArrays:
-    """Bags that all have one size need no kernel, and keep their sharding."""
+    """Joins bags that all have one size. That needs no kernel, and keeps their sharding."""
     num_bags = math.prod(arrays[0].ids.shape[:-1]) * len(arrays)
     check_limits(num_ids=arrays[0].ids.size * len(arrays), num_bags=num_bags, context=" in a stack")
     ids, _, weights = jax.tree.map(lambda *xs: jnp.stack(xs, axis=-2), *arrays)
-    own = Feature(*as_operand(features).T.reshape(-1, *[1] * (ids.ndim - 2), len(arrays), 1))
-    joined = BagArrays(rows_in_stack(ids, own, options.nan_on_bad_id), None, weights)
+    fields = Feature(*as_operand(features).T.reshape(-1, *[1] * (ids.ndim - 2), len(arrays), 1))
+    joined = BagArrays(rows_in_stack(ids, fields, options.nan_on_bad_id), None, weights)
     flat: BagArrays = jax.tree.map(lambda x: meshes.reshape_leading(x, (num_bags,), 1), joined)
     return flat
 
@@ -230,8 +230,8 @@ def _join_ragged(
 def _laid_end_to_end(arrays: list[BagArrays], features: list[Feature]) -> list[Feature]:
     placed, first_id, first_offset = [], 0, 0
     for (ids, offsets, _), feature in zip(arrays, features, strict=True):
-        own = {"first_id": first_id, "num_ids": ids.size, "first_offset": first_offset}
-        placed.append(feature._replace(bag_size=ids.shape[-1] if offsets is None else NONE, **own))
+        span = {"first_id": first_id, "num_ids": ids.size, "first_offset": first_offset}
+        placed.append(feature._replace(bag_size=ids.shape[-1] if offsets is None else NONE, **span))
         first_id += ids.size
         first_offset += 0 if offsets is None else offsets.size
     return placed
@@ -239,7 +239,7 @@ def _laid_end_to_end(arrays: list[BagArrays], features: list[Feature]) -> list[F
 
 @always_jit()
 def concatenate(groups: Sequence[Group]) -> Array:
-    """All the features' rows along the last axis, in the order of the features' positions."""
+    """Concatenates the features' rows along the last axis, in the order of their positions."""
     widths = [group.rows.shape[-1] // len(group.members) for group in groups]
     group_of = {member: i for i, group in enumerate(groups) for member in group.members}
     # Features that are neighbours in both their group and the result are one block.

@@ -26,13 +26,13 @@ from jax_embag._validation.scalars import flag
 Features: TypeAlias = Mapping[str, ArrayInput | Bags] | KeyedBags
 Pooled: TypeAlias = dict[str, Array] | Array
 
-# More than a few separate tables get a warning once their number times the capacity of a
-# `KeyedBags` reaches this. Each unit costs a step a few nanoseconds.
+# A `KeyedBags` in more than a few separate tables gets a warning once `tables * capacity` reaches
+# `_SLOW_KEYED_WORK`. Each unit of that product costs a step a few nanoseconds.
 _FEW_TABLES, _SLOW_KEYED_WORK = 8, 2**24
 
 
 class Place(NamedTuple):
-    """Where a table's rows lie."""
+    """Where a table lies: `height` rows of a parameter, from `first_row` on."""
 
     parameter: str
     first_row: int
@@ -40,8 +40,6 @@ class Place(NamedTuple):
 
 
 class _Reader(NamedTuple):
-    """The table that a feature is looked up in, and how."""
-
     place: Place
     options: Options
 
@@ -55,7 +53,7 @@ def look_up_features(
     stacked: bool,
     **options: Any,
 ) -> Pooled:
-    """`tables` has the place and the mode of the table that serves each known feature."""
+    """Pools each feature. `tables` maps each known feature to its table's place and mode."""
     concatenate, readers = flag(concatenate, "concatenate"), {}
     for name in _feature_names(features, tables):
         place, mode = tables[name]
@@ -87,7 +85,7 @@ def _feature_names(features: Features, known: Mapping[str, object]) -> Sequence[
 
 
 def _as_feature(value: ArrayInput | Bags) -> ArrayInput | Bags:
-    """Refuses two slips that `embedding_bag` would read as other bags than were meant."""
+    """Refuses a tuple and 1-D ids, which `embedding_bag` would not read as they were meant."""
     if isinstance(value, Bags):
         return value
     if isinstance(value, tuple):
@@ -108,9 +106,9 @@ def _pool_dict(
     concatenate: bool,
     stacked: bool,
 ) -> list[Group]:
-    """Makes one call for each stack. A separate table gets one for each of its features.
+    """Makes one jitted call for each stack, or for each feature if the tables are separate.
 
-    Outside `jit`, a feature's new shape thus compiles only the call that it is in.
+    Outside `jit`, a feature whose shape changes then recompiles only the call that it is in.
     """
     arrays, lookups = {}, {}
     for name, ((parameter, first_row, height), options) in readers.items():
@@ -125,8 +123,8 @@ def _pool_dict(
     for i, name in enumerate(names):
         calls[readers[name].place.parameter, None if stacked else name].append(i)
     for (parameter, _), positions in calls.items():
-        given = [arrays[names[i]] for i in positions], tuple(lookups[names[i]] for i in positions)
-        for group in _pool_in_stack(params[parameter], *given, concatenate):
+        inputs = [arrays[names[i]] for i in positions], tuple(lookups[names[i]] for i in positions)
+        for group in _pool_in_stack(params[parameter], *inputs, concatenate):
             groups.append(Group(group.rows, tuple(positions[i] for i in group.members)))
     return groups
 
@@ -139,10 +137,10 @@ def _pool_in_stack(
     if len(lookups) == 1 and height == stack.shape[0]:  # There is nothing to join or to renumber.
         return [Group(pool_bags(stack, arrays[0], dtype, options), (0,))]
     sources = []
-    for given, (_, height, options, _) in zip(arrays, lookups, strict=True):
-        ids, offsets = bag_setup.as_kernels_take(given.ids, given.offsets)
+    for bags, (_, height, options, _) in zip(arrays, lookups, strict=True):
+        ids, offsets = bag_setup.as_kernels_take(bags.ids, bags.offsets)
         ids = bag_setup.make_bags(ids, offsets, height, options).ids
-        sources.append(Source(stack, BagArrays(ids, offsets, given.weights), given.samples))
+        sources.append(Source(stack, BagArrays(ids, offsets, bags.weights), bags.samples))
     return feature_groups.pool_groups(lookups, sources, concatenate)
 
 
@@ -167,7 +165,7 @@ def _pool_keyed(
     params = {place.parameter: params[place.parameter] for place, _ in readers.values()}
     place, options = next(iter(readers.values()))
     unbounded = dataclasses.replace(options, mode="sum", nan_on_bad_id=False)
-    # The weights' type is that of the widest table's sums, in case they are integers.
+    # Integer weights are converted to the type in which the widest table is summed.
     types = sorted({x.dtype for x in params.values()}, key=lambda dtype: dtype.itemsize)
     checked = {dtype: check_bags(place.height, dtype, unbounded, keyed.bags) for dtype in types}
     arrays = checked[types[-1]][0]
@@ -205,7 +203,7 @@ def _pool_all_stacks(
     features: Sequence[tuple[str, str, FeatureLookup]],
     concatenate: bool,
 ) -> list[Group]:
-    """`features` has each one's name, parameter and lookup, in the order of their bags."""
+    """Pools a `KeyedBags`. `features` has each name, parameter and lookup, in the bags' order."""
     ids, offsets = bag_setup.as_kernels_take(arrays.ids, arrays.offsets)
     heights = tuple(lookup.height for *_, lookup in features)
     ids = kernel_ids(ids, max(heights))

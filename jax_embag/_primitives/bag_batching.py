@@ -13,15 +13,15 @@ from jax_embag._sharding import mesh as meshes
 
 def merge_leading(x: Array) -> Array:
     """Merges the two leading axes. If the second is sharded, it is gathered."""
-    first, _, *rest = meshes.spec_of(x)
-    return jax.lax.collapse(meshes.reshard(x, meshes.explicit_mesh([x]), (first, (), *rest)), 0, 2)
+    first, _, *later = meshes.spec_of(x)
+    return jax.lax.collapse(meshes.reshard(x, meshes.explicit_mesh([x]), (first, (), *later)), 0, 2)
 
 
 def fold_elements(batched: BagCSR, *, stack_tables: bool) -> BagCSR:
     """Joins the elements of a `BagCSR` whose arrays all have a leading batch axis.
 
-    Ragged elements become parts. With `stack_tables`, the ids are shifted to name rows of the
-    elements' tables, concatenated.
+    Elements with flat ids and offsets become the parts of one batch. With `stack_tables`, each
+    element's ids are shifted to its table's rows in the concatenation of all the tables.
     """
     size = batched.ids.shape[0]
     num_rows = batched.num_rows * size if stack_tables else batched.num_rows
@@ -39,13 +39,13 @@ def fold_elements(batched: BagCSR, *, stack_tables: bool) -> BagCSR:
 
 
 def fold_parts(bags: BagCSR) -> BagCSR:
-    """Joins the parts. One with bad offsets gets bags without a valid id."""
+    """Joins the parts into one flat batch. A part with bad offsets gets bags with no valid id."""
     assert bags.offsets is not None
     size, capacity = bags.ids.shape
     if size == 1:
-        whole: BagCSR = jax.tree.map(jnp.ravel, bags)
-        return whole
-    # Each part's last bag takes in the unused ids after it, which are padding by then.
+        flat: BagCSR = jax.tree.map(jnp.ravel, bags)
+        return flat
+    # Each part's last bag absorbs the unused ids after it, which `_with_ids` turns into padding.
     starts = jnp.where(bags.offsets_are_valid()[..., None], bags.offsets[:, :-1], 0)
     starts += jnp.arange(size, dtype=np.int32)[:, None] * capacity
     offsets = jnp.append(starts, jnp.asarray(bags.ids.size, np.int32))
@@ -54,6 +54,6 @@ def fold_parts(bags: BagCSR) -> BagCSR:
 
 
 def _with_ids(bags: BagCSR, ids: Array) -> BagCSR:
-    """Replaces the valid ids. The others turn negative, so that none is mistaken for a row."""
+    """Takes `ids` where the bags' ids are valid. Padding and bad ids become negative markers."""
     ids = jnp.where(bags.valid_mask(), ids, NO_ROW)
     return bags.replace(ids=jnp.where(bags.bad_mask(), BAD_ID, ids), padding=NO_ROW)

@@ -1,4 +1,4 @@
-"""`BagKernel`: the rules that all the kernels on a `BagCSR` share, derived from their roles."""
+"""`BagKernel`: derives a bag kernel's types, `vmap` rule and sharding from its arrays' roles."""
 
 import dataclasses
 import functools
@@ -34,9 +34,9 @@ class BagKernel(Kernel[Output]):
     Attributes:
         operand_roles: the role of each operand after the bags. The first gives the width.
             A table comes first, and may be a `QuantizedTable`.
-        result_roles: the role of each result. Their type is `dtype`, or else int32.
+        result_roles: the role of each result. Results have `dtype`; an argmax or a count is int32.
         mixes_bags: whether a result depends on all the bags, as a table's gradient does.
-        scatters: whether the result is a sum for each bag, which `combine` can scatter.
+        scatters: whether the result is a sum for each bag, so `combine` can use `psum_scatter`.
     """
 
     operand_roles: ClassVar[tuple[Role, ...]] = ()
@@ -75,7 +75,7 @@ class BagKernel(Kernel[Output]):
         has_table = Role.TABLE in self.operand_roles
         table_axis = next(iter(jax.tree.leaves(axes[1])), None) if has_table else None
         self._refuse_stacked_row_shards(operands, table_axis)
-        shared = has_table and table_axis is None  # Such a table stays as it is.
+        shared = has_table and table_axis is None  # All elements read it, so it is not broadcast.
         axes = (axes[0], None, *axes[2:]) if shared else axes
         mapped = (operands[0], None, *operands[2:]) if shared else operands
         bags, *batched = batch_to_front(mapped, axes)
@@ -103,7 +103,7 @@ class BagKernel(Kernel[Output]):
         sharding = self._sharding(layout, bags, *operands)
         # Devices that hold shards of one table must all see the same ids.
         bag_axes = meshes.without(sharding.bags, sharding.rows + sharding.columns)
-        # For a table's gradient, devices exchange the cotangents or the gradient: the smaller.
+        # For a table's gradient, devices exchange whichever is smaller: it, or the cotangents.
         if self.mixes_bags and not (Role.TABLE in self.result_roles and bags.table_is_short):
             bag_axes = ()
         before = dataclasses.replace(sharding, bags=bag_axes)
@@ -124,19 +124,19 @@ class BagKernel(Kernel[Output]):
     def combine(
         self, part: Output, bags: BagCSR, sharding: TableSharding, /, *_: Any, **params: Any
     ) -> Output:
-        """Makes the whole table's result from one shard's. By default it is their sum."""
+        """Combines the shards' partial results into the full table's. By default it sums them."""
         total = cast(Array, part)
         if scattered := self._scattered_axes(sharding):
             total = jax.lax.psum_scatter(total, scattered, tiled=True)
-        rest = meshes.without(self._reduced_axes(sharding), scattered)
-        return cast(Output, jax.lax.psum(total, rest))
+        summed = meshes.without(self._reduced_axes(sharding), scattered)
+        return cast(Output, jax.lax.psum(total, summed))
 
     def native(self, call: Call, bags: BagCSR, /, *operands: Any, **params: Any) -> Arrays:
-        """A kernel without operands is sent the table's height instead."""
+        """Calls the handler. A kernel with no operand but the bags is sent the table's height."""
         return self.send(call, bags, *operands or [height_operand(bags.num_rows)])
 
     def send(self, call: Call, bags: BagCSR, *operands: Any, **attributes: Any) -> Arrays:
-        """Makes the call, with the scratch that sums of these rows need."""
+        """Calls the handler, and sizes its scratch memory for sums of rows of this width."""
         wide = bags.accumulation_dtype(call.results[0].dtype, *operands)
         width = operands[0].shape[1] if self.operand_roles and operands[0] is not None else 1
         longest = bags.ids.shape[1] if bags.offsets is None and not self.mixes_bags else None
@@ -166,8 +166,8 @@ class BagKernel(Kernel[Output]):
             return run(local, *xs, **params)
         dtype = params.pop("dtype")  # The shards' results are combined before they are rounded.
         part = run(local, *xs, dtype=bags.accumulation_dtype(dtype, *xs), **params)
-        first, *rest = jax.tree.leaves(self.combine(part, bags, sharding, **params))
-        return first.astype(dtype), rest
+        first, *argmax = jax.tree.leaves(self.combine(part, bags, sharding, **params))
+        return first.astype(dtype), argmax
 
     def _reduced_axes(self, sharding: TableSharding) -> meshes.Axes:
         """The mesh axes along which each device computes only a term of the result."""
@@ -178,7 +178,7 @@ class BagKernel(Kernel[Output]):
         return sharding.rows + (sharding.columns if Role.PER_ID in self.result_roles else ())
 
     def _scattered_axes(self, sharding: TableSharding) -> meshes.Axes:
-        """The axes that shard both rows and bags. Along them, a device keeps its own bags' sums."""
+        """The mesh axes that shard both rows and bags. A device keeps only its bags' sums."""
         return tuple(axis for axis in sharding.bags if self.scatters and axis in sharding.rows)
 
     def _sharding(self, layout: Layout, bags: BagCSR, *operands: PyTree) -> TableSharding:
@@ -199,7 +199,7 @@ class BagKernel(Kernel[Output]):
         return [*map(sharding.spec, (Role.PER_ID, *self.operand_roles))]
 
     def _refuse_stacked_row_shards(self, operands: Operands, table_axis: int | None) -> None:
-        """`vmap` concatenates its elements' tables, which would move every shard of their rows."""
+        """Raises if `vmap` would concatenate row-sharded tables, which would move every shard."""
         sharding = operands[0].table_sharding
         rows = sharding.rows if sharding and Role.TABLE in self.result_roles else ()
         if table_axis is not None:
@@ -213,7 +213,7 @@ class BagKernel(Kernel[Output]):
 
 
 def local_bags(sharding: TableSharding, bags: BagCSR) -> BagCSR:
-    """The bags as this device's shard of rows sees them. Every other id becomes padding."""
+    """Renumbers the ids for this device's shard of rows. Ids of other shards become padding."""
     if not sharding.rows:
         return bags
     height = sharding.rows_per_shard(bags.num_rows)

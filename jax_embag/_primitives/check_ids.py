@@ -21,14 +21,14 @@ _MAX_AXES = 6  # `ffi/common/id_check.h` holds the same figure.
 class _CheckIds(Kernel[Array]):
     """An int32 that is above 0 if any check fails. One call serves all of a model's lookups.
 
-    `for_gradient` chooses the end of the message. On a mesh, `shards` has for each check the number
-    of this device's slice of the first axis.
+    `for_gradient` chooses how the message ends. On a mesh, `shards[i]` says which slice of check
+    i's first axis this device holds, so that the message can give the position in the full array.
     """
 
     calls_back = True
 
     def prepare(self, operands: Operands) -> Operands:
-        """Leaves only the first axis sharded, and only where its slices can be checked apart."""
+        """Unshards all axes but the first, and that too unless its slices can be checked apart."""
         layout = Layout.of(operands)
         specs = [(_first_axes(layout, check),) for check in operands]
         return super().prepare(meshes.place(operands, layout.mesh, specs))
@@ -58,7 +58,7 @@ class _CheckIds(Kernel[Array]):
         return result
 
     def batch(self, operands: Operands, axes: Operands, *, for_gradient: bool) -> PyTree:
-        """The kernel answers for the whole batch, and the reference tells its elements apart."""
+        """The kernel reports for the batch as a whole. The reference finds which elements fail."""
         checks = batch_to_front(operands, axes)
         each = jax.vmap(functools.partial(self.reference, for_gradient=for_gradient))
         return each(*meshes.replicate(checks)) * self(*checks, for_gradient=for_gradient), 0
@@ -91,7 +91,7 @@ check_ids = _CheckIds("check_ids")
 
 
 def reporting_bad_ids(ids: Array, num_rows: int, is_padding: Array | None = None) -> Array:
-    """The same int32 or int64 ids, for a function that writes rows and passes over bad ones."""
+    """Returns the int32 or int64 ids unchanged, and prints a bad one. It is for writes of rows."""
     checked = ids if is_padding is None else jnp.where(is_padding, 0, ids)
     is_bad = check_ids(IdCheck(checked, None, (num_rows,)), for_gradient=False)
     # This adds 0, which XLA cannot know, so the check stays in the program without an effect.
@@ -99,7 +99,7 @@ def reporting_bad_ids(ids: Array, num_rows: int, is_padding: Array | None = None
 
 
 def _first_axes(layout: Layout, check: IdCheck) -> meshes.Axes:
-    """The mesh axes that split a check. The ids of one part, or of one sample, stay together."""
+    """The mesh axes that shard a check's first axis. A part or a sample is never split."""
     needs_last_axis = check.offsets is not None or len(check.heights) > 1
     if check.ids.ndim <= needs_last_axis:
         return ()

@@ -17,7 +17,7 @@ from jax_embag._validation.known_values import id_out_of_range
 
 
 class _Guard(Kernel[Array]):
-    """Returns the ids, so that it stays in the program for as long as the lookup."""
+    """Returns the ids to the lookup, so dead-code elimination keeps it as long as the lookup."""
 
     has_native = False
 
@@ -35,7 +35,7 @@ guard = _Guard("guard")
 
 
 def guarded(ids: Array, offsets: Array | None, heights: tuple[int, ...]) -> Array:
-    """The same ids. The arguments are an `IdCheck`'s, and the ids still have the caller's shape."""
+    """Marks and returns ids that still have the user's shape. The arguments are `IdCheck`'s."""
     if offsets is None and not heights:
         return ids
     check = IdCheck(ids, offsets, heights)
@@ -62,7 +62,7 @@ def _checkify(check: IdCheck) -> None:
 
 @functools.cache
 def _checkify_runs_guards() -> bool:
-    """Installs the private rule and tries it. If this JAX refuses it, only dispatch gets slower."""
+    """Installs the private `checkify` rule and tries it. If it fails, dispatch is only slower."""
 
     def rule(*leaves: Array, tree: compat.TreeDef) -> None:
         _checkify(*tree.unflatten(leaves))

@@ -15,9 +15,9 @@ _LINES_A_SECOND = 3
 
 
 def report_from_host(faults: list[dict[str, Fault]], starts: Array, *, for_gradient: bool) -> Array:
-    """Prints the first fault, and gives a 1. `starts` says where each lookup's shard begins.
+    """Prints the first fault, and returns 1. `starts` says where each lookup's shard begins.
 
-    It is no `debug.callback`, whose effect would slow every dispatch.
+    It uses `pure_callback`, because the effect of a `debug.callback` would slow every dispatch.
     """
 
     def call(*args: PyTree) -> PyTree:
@@ -26,9 +26,9 @@ def report_from_host(faults: list[dict[str, Fault]], starts: Array, *, for_gradi
 
     # Inside a `shard_map`, JAX allows a callback only if all the mesh's axes are manual.
     mesh = jax.sharding.get_abstract_mesh()
-    if mesh.manual_axes and (rest := set(mesh.axis_names) - set(mesh.manual_axes)):
+    if mesh.manual_axes and (free_axes := set(mesh.axis_names) - set(mesh.manual_axes)):
         call = jax.shard_map(
-            call, in_specs=jax.P(), out_specs=jax.P(), axis_names=rest, check_vma=False
+            call, in_specs=jax.P(), out_specs=jax.P(), axis_names=free_axes, check_vma=False
         )
     one: Array = call(faults, starts)
     return one
@@ -36,7 +36,7 @@ def report_from_host(faults: list[dict[str, Fault]], starts: Array, *, for_gradi
 
 @dataclasses.dataclass
 class _Recent:
-    """The lines of the current second."""
+    """The lines that were printed in the current second, to limit their rate."""
 
     since: float = -np.inf
     lines: set[str] = dataclasses.field(default_factory=set)
@@ -48,10 +48,10 @@ _recent = _Recent()
 def _print_first(for_gradient: bool, faults: list[dict[str, Fault]], starts: Array) -> np.int32:
     faults, starts = jax.device_get((faults, starts))
     i, name, fault = next(
-        (i, name, own[name])
-        for i, own in enumerate(faults)
+        (i, name, by_name[name])
+        for i, by_name in enumerate(faults)
         for name in ("offsets", "indices")
-        if name in own and own[name].found
+        if name in by_name and by_name[name].found
     )
     position = fault.position.tolist()
     if position:

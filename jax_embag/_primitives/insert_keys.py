@@ -1,7 +1,7 @@
-"""Gives a vocabulary's rows to new keys, in place, at a cost that follows the ids.
+"""Gives a vocabulary's rows to new keys, in place, at a cost in proportion to the number of ids.
 
-The reference serves GPUs. Wherever the C++ takes the new keys one by one, as they appear, the
-reference ranks them in that order. So the two leave the same bits in every array.
+GPUs run the reference. The C++ kernel takes new keys one by one, in order of first appearance, and
+the reference ranks them in that same order, so both leave the same bits in every array.
 """
 
 import functools
@@ -25,11 +25,11 @@ from jax_embag._primitives.key_index import (
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.layout import Layout
 
-# A count takes the low bits of its slot, and its key's tag the others.
+# In a slot of `counts`, the low 16 bits hold the count and the high 16 the key's tag.
 MAX_COUNT = 0xFFFF
-# Victims are the oldest rows in a window, which is made of blocks from all over the table. Its size
-# is the sum of these three terms. Rows that the call uses cannot be victims, and up to half of the
-# blocks lie past the table's end.
+# Eviction takes its *victims*, the longest unused rows, from a window of blocks spread over the
+# table. The window's size is a sum of three terms, with the factors below. It has room to spare:
+# rows that the call uses cannot be victims, and up to half of the blocks lie past the table's end.
 _BLOCK_ROWS = 16
 _LEAST_WINDOW, _WINDOW_PER_VICTIM, _WINDOW_PER_ROW_IN_USE = 1024, 16, 3
 _RESERVED = np.uint32(2**32 - 1)
@@ -79,7 +79,7 @@ class VocabularyArrays(NamedTuple):
 
 
 class _InsertKeys(Kernel[Arrays]):
-    """Inserts the first `used` keys of `raw [N, 2]`. It gives the state, `rows` and `new_rows`."""
+    """Inserts the first `used` keys of `raw [N, 2]`. Returns the state, `rows` and `new_rows`."""
 
     multiple_results = cpu_only = True
 
@@ -141,13 +141,13 @@ def _ranks(mask: Array) -> Array:
     return jnp.cumsum(mask, -1, dtype=np.int32) - mask.astype(np.int32)
 
 
-def _put(array: Array, index: Array, mask: Array, values: Any, *rest: Array) -> Array:
-    """`array[index, *rest] = values`, where the mask allows it."""
-    return array.at[jnp.where(mask, index, len(array)), *rest].set(values, mode="drop")
+def _put(array: Array, index: Array, mask: Array, values: Any, *slot: Array) -> Array:
+    """`array[index, *slot] = values`, where the mask allows it."""
+    return array.at[jnp.where(mask, index, len(array)), *slot].set(values, mode="drop")
 
 
 def _groups(*keys: Array) -> tuple[Array, Array, Array]:
-    """Groups equal elements. Gives each its rank in its group, the group's first, and its size."""
+    """Groups equal keys. For each: its rank in its group, the group's first position, its size."""
     positions = _iota(keys[0].size)
     *ordered, order = jax.lax.sort((*keys, positions), num_keys=len(keys), is_stable=True)
     differs = jnp.stack([x != jnp.roll(x, 1) for x in ordered]).any(0)
@@ -158,7 +158,7 @@ def _groups(*keys: Array) -> tuple[Array, Array, Array]:
 
 
 def _first_appearances(raw: Array, used: Array) -> tuple[Array, Array]:
-    """Where each key first appears, and at that position how often it does."""
+    """For each key, the position where it first appears; and at that position, its count."""
     _, first, _ = _groups(raw[:, 0], raw[:, 1])
     return first, jnp.zeros_like(first).at[first].add(used.astype(np.int32))
 
@@ -173,11 +173,11 @@ def _marked(state: VocabularyArrays, rows: Array) -> tuple[VocabularyArrays, Arr
 def _add_counts(
     state: VocabularyArrays, hashed: Hashed, new: Array, counts: Array
 ) -> tuple[VocabularyArrays, Array]:
-    """Adds the sightings of earlier calls, and then puts each total at the front of its bucket."""
+    """Adds each new key's earlier count, and stores the total at the front of the key's bucket."""
     buckets, tags = hashed.buckets(len(state.counts))[:, 0], hashed.hashes.high >> 16 << 16
     slots = state.counts[buckets]
-    own = slots ^ tags[:, None]
-    newest = jnp.take_along_axis(own, jnp.argmax(own <= MAX_COUNT, 1, keepdims=True), 1)[:, 0]
+    seen = slots ^ tags[:, None]
+    newest = jnp.take_along_axis(seen, jnp.argmax(seen <= MAX_COUNT, 1, keepdims=True), 1)[:, 0]
     earlier = jnp.where(newest <= MAX_COUNT, newest, 0)
     totals = jnp.minimum(counts.astype(np.uint32) + earlier, MAX_COUNT)
 
@@ -190,15 +190,15 @@ def _add_counts(
 
 
 def _reserve_slots(index: Array, hashed: Hashed, waiting: Array) -> tuple[Array, Array, Array]:
-    """Gives the index, and each key's bucket and slot. The bucket is -1 if there was no room."""
+    """Reserves a slot for each waiting key. Returns the index, buckets (-1 if full) and slots."""
     bucket = slot = jnp.full(waiting.shape, -1, np.int32)
     for choice in hashed.buckets(len(index)).T:
         ranks, _, _ = _groups(jnp.where(waiting, choice, -1))
         empty = index[choice] == 0
-        own = empty & (_ranks(empty) == ranks[:, None])
-        placed = waiting & own.any(1)
+        chosen = empty & (_ranks(empty) == ranks[:, None])
+        placed = waiting & chosen.any(1)
         bucket = jnp.where(placed, choice, bucket)
-        slot = jnp.where(placed, jax.lax.argmax(own, 1, np.int32), slot)
+        slot = jnp.where(placed, jax.lax.argmax(chosen, 1, np.int32), slot)
         index, waiting = _put(index, choice, placed, _RESERVED, slot), waiting & ~placed
     return index, bucket, slot
 
@@ -206,7 +206,10 @@ def _reserve_slots(index: Array, hashed: Hashed, waiting: Array) -> tuple[Array,
 def _give_rows(
     state: VocabularyArrays, raw: Array, hashed: Hashed, admitted: Array, in_use: Array | None
 ) -> tuple[VocabularyArrays, Array]:
-    """`in_use` is the number of rows that the call has found, or None if nothing may be evicted."""
+    """Gives the admitted keys free rows, and then victims' rows. Returns the state and the rows.
+
+    `in_use` is the number of rows that the call has found, or None if nothing may be evicted.
+    """
     index, bucket, slot = _reserve_slots(state.key_index, hashed, admitted)
     placed, num_free = bucket >= 0, state.num_free.astype(np.int32)
     ranks = _ranks(placed)
@@ -220,7 +223,7 @@ def _give_rows(
         rows = jnp.maximum(rows, victims)
     entries = jnp.where(rows >= 0, hashed.entries(rows), 0)
     index = _put(state.key_index, bucket, placed, entries, slot)
-    # Reading the index back orders this write after `_evict`'s read. XLA would else copy the keys.
+    # Reading the index makes this write wait for `_evict`'s read, or XLA would copy the keys.
     keys = _put(state.keys, rows, placed & (index[bucket, slot] != 0), raw)
     return state._replace(key_index=index, keys=keys), rows
 
@@ -228,7 +231,7 @@ def _give_rows(
 def _choose_victims(
     state: VocabularyArrays, wanted: Array, in_use: Array, most: int
 ) -> tuple[VocabularyArrays, Array]:
-    """The rows that have been unused for longest in the hand's next window, padded with -1."""
+    """Picks the `wanted` longest unused rows in the next window, padded to `most` with -1."""
     num_rows = len(state.keys)
     blocks = power_of_two(-(-num_rows // _BLOCK_ROWS))
     stride = np.uint32(blocks * (hashing.GOLDEN >> 32) >> 32 | 1)
@@ -257,11 +260,11 @@ def _choose_victims(
 
 
 def _evict(state: VocabularyArrays, rows: Array) -> VocabularyArrays:
-    """Empties the slots of the keys that have these rows. Negative rows are passed over."""
+    """Empties the index slots of the keys that hold these rows. Negative rows are skipped."""
     hashed = Hashed.of(state.keys[rows], len(state.keys))
     buckets = hashed.buckets(len(state.key_index))
-    own = state.key_index[buckets] == hashed.entries(rows)[:, None, None]
-    place = jax.lax.argmax(own.reshape(len(rows), -1), 1, np.int32)
+    matches = state.key_index[buckets] == hashed.entries(rows)[:, None, None]
+    place = jax.lax.argmax(matches.reshape(len(rows), -1), 1, np.int32)
     bucket = jnp.where(place < BUCKET_SLOTS, buckets[:, 0], buckets[:, 1])
     return state._replace(
         key_index=_put(state.key_index, bucket, rows >= 0, 0, place % BUCKET_SLOTS)

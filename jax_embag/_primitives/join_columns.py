@@ -14,7 +14,7 @@ from jax_embag._ffi.platforms import Call
 from jax_embag._primitives.bag_batching import merge_leading
 from jax_embag._primitives.kernel import Kernel, Operands, Output, Result, batch_to_front
 
-# For each block of the joined matrix: the part whose next columns it holds, and how many.
+# For each block of the joined matrix: the part that it takes its next columns from, and how many.
 Blocks = tuple[tuple[int, int], ...]
 
 
@@ -55,23 +55,21 @@ class _JoinColumns(_Columns[Array]):
 
     def transpose(self, cotangent: Array, *parts: PyTree, blocks: Blocks) -> Arrays:
         pairs = zip(parts, split_columns(cotangent, blocks=blocks), strict=True)
-        return [own for part, own in pairs if ad.is_undefined_primal(part)]
+        return [piece for part, piece in pairs if ad.is_undefined_primal(part)]
 
 
 class _SplitColumns(_Columns[Arrays]):
     multiple_results = True
 
     def result_types(self, joined: Array, *, blocks: Blocks) -> list[Result]:
-        return [
-            Result((joined.shape[0], sum(own)), joined.dtype) for own in _widths_by_part(blocks)
-        ]
+        return [Result((joined.shape[0], sum(x)), joined.dtype) for x in _widths_by_part(blocks)]
 
     def reference(self, joined: Array, *, blocks: Blocks) -> Arrays:
         pieces: list[list[Array]] = [[] for _ in _widths_by_part(blocks)]
         split = jax.lax.split(joined, [width for _, width in blocks], axis=1)
         for (part, _), piece in zip(blocks, split, strict=True):
             pieces[part].append(piece)
-        return [jax.lax.concatenate(own, 1) for own in pieces]
+        return [jax.lax.concatenate(of_part, 1) for of_part in pieces]
 
     def transpose(self, cotangents: Arrays, _: PyTree, *, blocks: Blocks) -> Arrays:
         return [join_columns(*cotangents, blocks=blocks)]

@@ -24,13 +24,13 @@ NONE = 2**32 - 1
 class Feature(NamedTuple):
     """Where a feature's bags lie in the operands, and its table in the stack.
 
-    `ffi/common/feature_job.h` has the same fields. Inside the kernel, each is a vector by feature.
+    `ffi/common/feature_job.h` has the same fields. In the reference, each is an array by feature.
     """
 
     first_id: Any = 0
     num_ids: Any = 0
     first_offset: Any = 0  # Its offsets count from its first id.
-    bag_size: Any = NONE  # if it has no offsets
+    bag_size: Any = NONE  # the ids in each bag, or NONE if the feature has offsets
     first_row: Any = 0
     height: Any = 0
     padding: Any = NONE
@@ -40,10 +40,10 @@ def as_operand(features: Sequence[Feature]) -> Array:
     return jnp.asarray([list(feature) for feature in features], np.uint32)
 
 
-def rows_in_stack(ids: Array, own: Feature, nan_on_bad_id: bool) -> Array:
-    """Renumbers the ids. The fields of `own` are arrays that broadcast against them."""
+def rows_in_stack(ids: Array, feature: Feature, nan_on_bad_id: bool) -> Array:
+    """Turns ids into rows of the stack. The fields of `feature` broadcast against the ids."""
     first_row, height, padding = (
-        x.astype(ids.dtype) for x in (own.first_row, own.height, own.padding)
+        x.astype(ids.dtype) for x in (feature.first_row, feature.height, feature.padding)
     )
     rows = jnp.where(ids == padding, NO_ROW, ids + first_row)
     return jnp.where((ids >= 0) & (ids < height), rows, BAD_ID if nan_on_bad_id else NO_ROW)
@@ -66,20 +66,20 @@ def _plan(
     shared_offsets: bool,
     **_: bool,
 ) -> _Plan:
-    own = Feature(*features.astype(np.int32).T[:, None])
+    fields = Feature(*features.astype(np.int32).T[:, None])
     steps = jnp.arange(samples + 1, dtype=np.int32)[:, None]
-    bounds = steps * own.bag_size  # [B + 1, F]
+    bounds = steps * fields.bag_size  # [B + 1, F]
     if offsets is not None:
         bounds = jnp.where(
-            own.bag_size < 0, segments.take(offsets, own.first_offset + steps), bounds
+            fields.bag_size < 0, segments.take(offsets, fields.first_offset + steps), bounds
         )
     if shared_offsets:
         valid = BagCSR(ids=jnp.zeros(num_ids), offsets=offsets, num_rows=0).offsets_are_valid()
     else:
         ordered = jnp.all(bounds[1:] >= bounds[:-1], axis=0, keepdims=True)
-        valid = ordered & (bounds[:1] == 0) & (bounds[-1:] <= own.num_ids)
+        valid = ordered & (bounds[:1] == 0) & (bounds[-1:] <= fields.num_ids)
     lengths = jnp.where(valid, bounds[1:] - bounds[:-1], 1).ravel()
-    starts = jnp.where(valid, own.first_id + bounds[:-1], num_ids).ravel()
+    starts = jnp.where(valid, fields.first_id + bounds[:-1], num_ids).ravel()
     joined = jnp.cumulative_sum(lengths, dtype=np.int32, include_initial=True)
     bags, positions = segments.segment_ids(joined, capacity), jnp.arange(capacity, dtype=np.int32)
     used = positions < joined[-1]
@@ -92,7 +92,7 @@ class _JoinFeatures(Kernel[Arrays]):
 
     An id that is padding, or is skipped, becomes `NO_ROW`, and a bad one `BAD_ID`. A feature with
     bad offsets gets one bad id in each bag, so `capacity` must have room for that. With
-    `shared_offsets`, the features are parts of one `Bags`, whose offsets are checked as a whole.
+    `shared_offsets`, the features come from one `KeyedBags`, whose offsets are checked together.
     """
 
     multiple_results, num_constant_operands = True, 3
@@ -108,8 +108,8 @@ class _JoinFeatures(Kernel[Arrays]):
         self, ids: Array, offsets: Operand, features: Array, weights: Operand, **params: Any
     ) -> Arrays:
         plan = _plan(ids.size, offsets, features, **params)
-        own = Feature(*segments.take(features, plan.feature).T)
-        rows = rows_in_stack(segments.take(ids, plan.source), own, params["nan_on_bad_id"])
+        fields = Feature(*segments.take(features, plan.feature).T)
+        rows = rows_in_stack(segments.take(ids, plan.source), fields, params["nan_on_bad_id"])
         read = plan.source < ids.size
         rows = jnp.where(read, rows, jnp.where(plan.used, BAD_ID, NO_ROW).astype(ids.dtype))
         if weights is None:
@@ -142,7 +142,7 @@ class _JoinFeatures(Kernel[Arrays]):
 
 
 class _Move(Kernel[Array]):
-    """`x[source]`, and zero where that lies past the end. No position may occur twice.
+    """`x[source]`, with zero for a position past the end. No position may occur twice.
 
     The transpose of an ordinary gather is a `scatter_add`, which `sparse_grad` would take for a
     lookup in the weights.

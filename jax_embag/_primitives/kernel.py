@@ -55,9 +55,9 @@ class Kernel(Generic[Output]):
     `reference`. Its derivatives and its `vmap` rule come from the reference by default.
 
     Attributes:
-        handler: the name of the C++ and CUDA handlers; by default the kernel's own.
+        handler: the name of the C++ and CUDA handlers; by default the kernel's name.
         has_native: whether there are such handlers.
-        cpu_only: whether CUDA has none, because the reference is what suits a GPU.
+        cpu_only: whether only the CPU has a handler, because the reference suits a GPU well.
         native_on_automatic_mesh: False if XLA shards the reference well by itself.
         calls_back: whether the reference calls Python. It does so only if given `may_call_back`.
         multiple_results: whether a call gives a list of arrays, and not one array.
@@ -95,13 +95,13 @@ class Kernel(Generic[Output]):
         return cast(Output, list(arrays) if self.multiple_results else arrays[0])
 
     def with_custom_vjp(self, backward: Function, forward: Function | None = None) -> Self:
-        """A twin of the kernel that becomes a `jax.custom_vjp` function when it is differentiated.
+        """Returns a *twin* of the kernel, which becomes a `jax.custom_vjp` when differentiated.
 
         `backward(saved, cotangent)` gives the cotangents of all the operands but the first.
-        `forward(*operands, **params)` gives the result and what is saved: by default the operands.
+        `forward(*operands, **params)` gives the result and `saved`, which defaults to the operands.
 
-        `vmap` over that function itself would batch its backward pass, so `grad(vmap(f))` would
-        build a gradient of a shared table for each element. The twin folds the batch away first.
+        A plain `custom_vjp` would have its backward pass batched, so `grad(vmap(f))` would build a
+        shared table's gradient for each element. The twin's `vmap` rule merges the elements first.
         """
         saving = forward or (lambda *operands, **params: (self(*operands, **params), operands))
 
@@ -128,7 +128,7 @@ class Kernel(Generic[Output]):
         return cast(Operands, tree.unflatten(meshes.vary_together(leaves)))
 
     def result_types(self, *operands: Any, **params: Any) -> list[Result]:
-        """It may be given the operands' types in place of arrays."""
+        """The type of each result. The operands may be abstract types in place of arrays."""
         raise NotImplementedError
 
     def reference(self, *operands: Any, **params: Any) -> Output:
@@ -140,7 +140,7 @@ class Kernel(Generic[Output]):
         return _jvp_of_nonzero(functools.partial(self._in_pure_jax, **params), primals, tangents)
 
     def uses_custom_vjp(self, tangents: Operands) -> bool:
-        """Whether the twin from `with_custom_vjp` does so for these tangents."""
+        """Whether, for these tangents, the twin from `with_custom_vjp` uses its `backward`."""
         return True
 
     def transpose(self, cotangent: Output, /, *operands: Any, **params: Any) -> Arrays:
@@ -157,10 +157,10 @@ class Kernel(Generic[Output]):
     def partition(self, run: Function, layout: Layout, /, *operands: Any, **params: Any) -> Output:
         """Splits the call over the layout's mesh. `run` is the kernel for one device.
 
-        It runs during lowering, so differentiation, `vmap` and `sparse_grad` see one primitive on
-        whole arrays. By default the operands are replicated, and every device makes the whole call.
+        This runs during lowering, so differentiation, `vmap` and `sparse_grad` see one primitive on
+        unsplit arrays. By default the operands are replicated, and each device makes the same call.
         """
-        # On explicit axes the types already say so. On automatic ones, XLA must be told.
+        # On explicit axes the types already say "replicated". On automatic ones, XLA must be told.
         mesh = layout.mesh if layout.is_guessed else None
         specs = [()] * len(operands), [()] * len(self.result_types(*operands, **params))
         on_device = functools.partial(run, **params)
@@ -256,8 +256,8 @@ def _zero_tangent(x: Array) -> ad.Zero:
 def _on_leaves(function: Function, leaves: Arrays, tree: TreeDef) -> Function:
     """`function` on flat arguments. An argument of None stands for the leaf at its position."""
 
-    def call(*given: Array | None) -> PyTree:
-        pairs = zip(leaves, given, strict=True)
+    def call(*arguments: Array | None) -> PyTree:
+        pairs = zip(leaves, arguments, strict=True)
         return function(*tree.unflatten(leaf if x is None else x for leaf, x in pairs))
 
     return call

@@ -1,8 +1,8 @@
 """A vocabulary's hash table from keys to rows, and the kernel that reads it.
 
 The index is uint32 `[buckets, 16]`, so a bucket is one cache line, and at most half of its slots
-are in use. A key lies in one of two buckets. A slot is 0 if it is empty. Otherwise its low bits
-hold the row plus one, and the others a *tag* from the hash, which spares most comparisons of keys.
+are in use. A key lies in one of two buckets. An empty slot is 0. A full one has the row plus one in
+its low bits, and in its high bits a *tag* from the hash, which saves most comparisons of keys.
 
 Checkpoints hold this table, so its sizes, its hash and its layout must never change.
 """
@@ -28,7 +28,7 @@ def power_of_two(least: int) -> int:
 
 
 def num_buckets(num_rows: int) -> int:
-    """A call takes its slots before it evicts. A small index has room to replace every key."""
+    """Keys get slots before any eviction, so a small index has room to replace all keys at once."""
     slots = max(2 * num_rows, min(4 * num_rows, 2**19), 2 * BUCKET_SLOTS)
     return power_of_two(slots) // BUCKET_SLOTS
 
@@ -44,7 +44,7 @@ class Hashed(NamedTuple):
         return cls(hashing.mix(Words.of(words)), num_rows)
 
     def buckets(self, count: int) -> Array:
-        """`[..., 2]`. Keys that fit an index also fit a larger one, in which each bucket splits."""
+        """Each key's two buckets. A larger index splits each bucket, so the same keys fit."""
         low, high = self.hashes
         return (jnp.stack([low, low ^ (high | 1)], -1) & (count - 1)).astype(np.int32)
 
@@ -52,7 +52,7 @@ class Hashed(NamedTuple):
         return self._tags() | (rows + 1).astype(np.uint32)
 
     def rows_in(self, slots: Array) -> Array:
-        """For slots `[..., 2, 16]`. An empty slot, or another tag, gives a row past the table."""
+        """Decodes slots `[..., 2, 16]`. An empty slot or a wrong tag gives a row out of range."""
         return (slots ^ self._tags()[..., None, None]) - 1
 
     def _tags(self) -> Array:

@@ -14,14 +14,14 @@ _INT32, _UINT32 = np.dtype(np.int32), np.dtype(np.uint32)
 
 
 def coo_keys(ids: Array, valid: Array) -> Array:
-    """A `CooGrad`'s keys."""
+    """A `CooGrad`'s keys: each valid id plus one, and 0 for any other."""
     return jnp.where(valid, ids.astype(np.uint32) + 1, 0).ravel()
 
 
 class _ListEntries(Kernel[Arrays]):
-    """A `CooGrad`'s keys and bag ids, and then its positions for `max`, or else any weights.
+    """Returns a `CooGrad`'s keys, its bag ids, and its positions for `max` or weights if any.
 
-    The bags' scales must have been folded into the weights, whose type the divisors must have.
+    The caller must fold the bags' scales into the weights, and give the divisors the weights' type.
     """
 
     multiple_results, num_constant_operands = True, 1
@@ -65,10 +65,9 @@ class _IdBags(Kernel[Array]):
 
 
 class _DropEntries(Kernel[Array]):
-    """A `CooGrad`'s keys, or zeros if the int32 flag is set. Otherwise it reads no key.
+    """Zeroes a `CooGrad`'s keys in place if the int32 flag is set, and otherwise touches none.
 
-    With a `where` on 65,536 keys in its place, one workload's step took about 3% longer
-    on two Zen 3 cores.
+    With a `where` on 65,536 keys, one workload's step took about 3% longer on two Zen 3 cores.
     """
 
     cpu_only, native_on_automatic_mesh = True, False
@@ -89,6 +88,6 @@ id_bags = _IdBags("id_bags")
 
 
 def drop_entries(keys: Array, flag: Array) -> Array:
-    """For few keys, XLA's `where` takes less time than a call of the kernel."""
+    """Zeroes the keys if the flag is set. For few keys, XLA's `where` is faster than the kernel."""
     many = isinstance(keys.size, int) and keys.size >= 2**15
     return (_drop_entries if many else _drop_entries.reference)(keys, flag)

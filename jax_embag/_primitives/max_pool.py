@@ -67,7 +67,7 @@ class _MaxPool(BagKernel[Array]):
         return maxima, tangent
 
     def combine(self, part: Array, bags: BagCSR, sharding: TableSharding) -> Array:
-        """A shard that holds none of a bag's ids gives zeros, which must not win."""
+        """Takes the maximum over the shards, ignoring the zeros of those without a bag's ids."""
         has_ids = (segments.count_by_bag(bags, local_bags(sharding, bags).valid_mask()) > 0)[
             :, None
         ]

@@ -1,4 +1,4 @@
-"""Lookups of one id in each of several tables as a single call, and their gradients as another."""
+"""One kernel looks up an id in each of several tables, and another computes their gradients."""
 
 import functools
 import itertools
@@ -24,7 +24,7 @@ class _MultiTake(Kernel[Array]):
     native_on_automatic_mesh = False
 
     def __call__(self, ids: Array, *tables: Array, dtype: DType, nan_on_bad_id: bool) -> Array:
-        """The kernel needs unsharded arrays of the result's type. Others get a `pool` each."""
+        """Uses the kernel for unsharded tables of the result's type, or else a `pool` for each."""
         arrays = jax.tree.leaves(tables)
         fits = all(x.dtype == dtype for x in arrays) and not meshes.explicit_mesh([ids, *arrays])
         call = super().__call__ if fits else self.reference
@@ -42,7 +42,7 @@ class _MultiTake(Kernel[Array]):
         return jnp.concatenate([meshes.reshard(x, mesh, spec) for x in rows], axis=1)
 
     def uses_custom_vjp(self, tangents: Operands) -> bool:
-        """The one call of the transpose would also compute the gradients of frozen tables."""
+        """False if any table is frozen, since the fused transpose would compute its gradient."""
         return all(tangent is not None for tangent in tangents[1:])
 
     def batch(self, operands: Operands, axes: Operands, **params: PyTree) -> PyTree:

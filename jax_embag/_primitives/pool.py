@@ -1,7 +1,7 @@
 """Weighted sums of rows, and their derivatives of every order.
 
-With A the bags' matrix, the three kernels are the partial derivatives of the one trilinear form
-`sum(cotangent * (A(weights) @ table))`. Each one's transposes are therefore the other two.
+With A the bags' sparse matrix, `pool`, `pool_transpose` and `row_dot` are the partial derivatives
+of `sum(cotangent * (A(weights) @ table))`. The transposes of each are therefore the other two.
 """
 
 import jax
@@ -19,12 +19,12 @@ from jax_embag._sharding.table_sharding import Role, TableSharding
 
 
 class _Bilinear(BagKernel[Array]):
-    """What the three kernels share. Each is linear in both its operands."""
+    """The rules that the three kernels share. Each kernel is linear in both its operands."""
 
     def jvp(self, operands: Operands, tangents: Operands, *, dtype: DType) -> PyTree:
         bags, *arrays = operands
         perturbed = {i: dot for i, dot in enumerate(tangents[1:]) if jax.tree.leaves(dot)}
-        # Two terms are added before they are rounded.
+        # With two terms, both stay wide until they are added, so that the sum is rounded once.
         term_type = dtype if len(perturbed) == 1 else bags.accumulation_dtype(dtype, *arrays)
         terms = []
         for i, dot in perturbed.items():

@@ -12,7 +12,7 @@ from jax_embag._sharding.table_sharding import Role, TableSharding
 
 
 class _PutRows(Kernel[Array]):
-    """`table[ids] = rows`, for the `ids [N, 1]` that lie in the table. One row may serve them all.
+    """`table[ids] = rows`, for the `ids [N, 1]` that lie in the table. A single row is broadcast.
 
     XLA's scatter would do, but on the CPU jax 0.10.2 converts a whole bfloat16 table for it.
     """
@@ -25,7 +25,7 @@ class _PutRows(Kernel[Array]):
         targets = jnp.where(valid, ids, table.shape[0])
         return table.at[targets[:, 0]].set(rows, mode="drop") if table.size else table
 
-    def partition(self, run: Function, layout: Layout, table: Array, *rest: Array) -> Array:
+    def partition(self, run: Function, layout: Layout, table: Array, *updates: Array) -> Array:
         """Every device gets all the ids, and writes the rows that lie in its shard."""
         sharding = layout.table(table.shape, TableSharding.of(table))
 
@@ -37,7 +37,7 @@ class _PutRows(Kernel[Array]):
 
         spec = sharding.spec(Role.TABLE)[: table.ndim]
         specs = [spec, (), ((), sharding.columns)]
-        return meshes.map_shards(on_device, layout.mesh, (table, *rest), specs, [spec])[0]
+        return meshes.map_shards(on_device, layout.mesh, (table, *updates), specs, [spec])[0]
 
     def native(self, call: Call, table: Array, ids: Array, rows: Array) -> Arrays:
         return call(ids, table, rows, in_place=[1])

@@ -1,7 +1,7 @@
 """Makes the write into a table wait for the reads of it.
 
-XLA writes into a donated table only if every read of it is upstream of the write. Otherwise it
-copies the table, twice. On the CPU, jax 0.10.2 removes an `optimization_barrier` before it decides,
+XLA updates a donated table in place only if the write depends on every read of it. Otherwise it
+copies the table, twice. On the CPU, jax 0.10.2 removes an `optimization_barrier` before that check,
 so the barrier here is a custom call, which XLA cannot see through.
 """
 
@@ -24,7 +24,7 @@ class _ReadBarrier(Kernel[Array]):
     """A float32 1 that is ready only once its operands are. Scale an update by it."""
 
     def prepare(self, operands: Operands) -> Operands:
-        """Inside `shard_map`, the 1 must not vary between devices just because an operand does."""
+        """Skips `vary_together`: in `shard_map`, a varying operand must not make the 1 vary."""
         return operands
 
     def result_types(self, *_: Array) -> list[Result]:
@@ -41,7 +41,7 @@ class _ReadBarrier(Kernel[Array]):
 
     def partition(self, run: Function, layout: Layout, *arrays: Array) -> Array:
         """Each device waits for the shards that it holds."""
-        if layout.is_guessed:  # One element of each array costs nothing to give to every device.
+        if layout.is_guessed:  # The sharding is unknown, so wait for one element of each array.
             corners = (jax.lax.slice(x, (0,) * x.ndim, (1,) * x.ndim) for x in arrays if x.size)
             arrays = tuple(corners) or arrays
         return meshes.map_shards(run, layout.mesh, arrays, [meshes.spec_of] * len(arrays), [()])[0]
@@ -50,8 +50,8 @@ class _ReadBarrier(Kernel[Array]):
 class _WaitIfUsed(Kernel[Arrays]):
     """Returns `scalar` and `read` unchanged. If the program uses `read`, the scalar waits for it.
 
-    If it does not, JAX's dead-code elimination removes `read` and the work behind it. A plain
-    `read_barrier` would keep that work alive.
+    Otherwise JAX's dead-code elimination removes `read` and the work that computes it, which a
+    plain `read_barrier` would keep alive.
     """
 
     has_native, multiple_results = False, True

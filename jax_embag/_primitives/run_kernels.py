@@ -22,9 +22,8 @@ from jax_embag._sharding.table_sharding import Role, TableSharding
 class RunKernel(Kernel[Output]):
     """A kernel that is called as `kernel(runs, tables, constants, seed)`.
 
-    `tables` is a list of arrays with the table's height, and the last two may be None. The results
-    are the new tables, changed in place if they are donated, and then any array with a row for each
-    run.
+    `tables` is a list of arrays with the table's height. `constants` and `seed` may be None. The
+    results are the new tables, changed in place if donated, and then any array with a row per run.
     """
 
     def result_types(self, runs: SortedGrad, tables: Arrays, *_: Operand) -> list[Result]:
@@ -34,12 +33,12 @@ class RunKernel(Kernel[Output]):
         return [x._replace(mesh=mesh) for x in (*map(Result.like, tables), per_run)]
 
     def partition(
-        self, run: Function, layout: Layout, runs: SortedGrad, tables: Arrays, *rest: Operand
+        self, run: Function, layout: Layout, runs: SortedGrad, tables: Arrays, *args: Operand
     ) -> Output:
         """Each device works on its shard of the tables.
 
-        On explicit axes, `sort` has left each device the runs of its own rows. On automatic axes it
-        could not, so every device gets all the runs, and passes over those of other devices.
+        On explicit axes, `sort` has left each device only the runs of its shard's rows. It cannot
+        on automatic axes, so there every device gets all the runs, and skips those of other shards.
         """
         sharding = runs.sharding or TableSharding(layout.mesh)
         if tables and not runs.sharding:
@@ -60,10 +59,10 @@ class RunKernel(Kernel[Output]):
             per_run = [jnp.where(is_local, x, 0) for x in results[len(tables) :]]
             return results[: len(tables)], jax.lax.psum(per_run, sharding.rows)
 
-        types, spec = self.result_types(runs, tables, *rest), sharding.spec(Role.TABLE)
+        types, spec = self.result_types(runs, tables, *args), sharding.spec(Role.TABLE)
         out_specs = [spec[: x.ndim] for x in tables]
         out_specs += [((), sharding.columns) if shares_runs else spec] * (len(types) - len(tables))
-        results = runs.map_shards(on_device, (tables, *rest), [spec, (), ()], out_specs, sharding)
+        results = runs.map_shards(on_device, (tables, *args), [spec, (), ()], out_specs, sharding)
         return self.as_output(meshes.place(results, sharding.mesh, [x.spec for x in types]))
 
     def native(
@@ -81,10 +80,10 @@ class RunKernel(Kernel[Output]):
 
 
 class _RunNorms(RunKernel[Array]):
-    """The 2-norm of each run's sum, without its scales, in a column for each shard of columns."""
+    """The 2-norm of each run's unscaled sum, with one column for each column shard of the table."""
 
-    def result_types(self, runs: SortedGrad, *rest: PyTree) -> list[Result]:
-        (sums,) = super().result_types(runs, *rest)
+    def result_types(self, runs: SortedGrad, *operands: PyTree) -> list[Result]:
+        (sums,) = super().result_types(runs, *operands)
         shards = meshes.num_shards(sums.mesh, runs.sharding.columns) if runs.sharding else 1
         return [sums._replace(shape=(runs.rows.size, shards))]
 
@@ -93,8 +92,6 @@ class _RunNorms(RunKernel[Array]):
 
 
 class _RunSums(RunKernel[Array]):
-    """`[R, D]`: each run's scaled sum."""
-
     def reference(self, runs: SortedGrad, *_: PyTree) -> Array:
         return scaled_sums(runs)
 
@@ -124,8 +121,8 @@ _add_runs = _AddRuns("add_runs")
 
 
 def unscaled_norms(runs: SortedGrad) -> Array:
-    """The 2-norm of each run's sum, and zeros for unused runs: `[R, the shards of columns]`."""
-    # Without the scales, XLA sees that clipping and the optimizer after it make the same call.
+    """The 2-norm of each run's sum, and zeros for unused runs: `[R, number of column shards]`."""
+    # Dropping the scales lets XLA merge this call in clipping with the one in the optimizer.
     return _run_norms(runs.replace(scale=None, run_scales=None), [], None, None)
 
 
@@ -151,7 +148,7 @@ def add_runs(runs: SortedGrad, table: Array, decay: Operand = None, seed: Operan
 
 
 def _seed_of_shard(seed: Array, sharding: TableSharding, height: int) -> Array:
-    """Each shard counts its rows and columns from 0, so with one seed all would round alike."""
+    """Derives a seed for this shard. Shards count from 0, so one seed would round all alike."""
     if sharding.columns:
         seed = rounding_noise.draw(seed, jax.lax.axis_index(sharding.columns))
     if sharding.rows:

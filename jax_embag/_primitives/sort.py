@@ -23,8 +23,8 @@ from jax_embag._sharding.table_sharding import TableSharding
 Entries = Sequence[Array | None]
 
 _INT32, _UINT32 = np.dtype(np.int32), np.dtype(np.uint32)
-# A table's sums are made without a sort if they fit a core's second-level cache, and take about as
-# little room for each id as the sort's own arrays would.
+# A table's gradient is summed without a sort if its sums fit a core's second-level cache, and take
+# about as few bytes for each id as the sort's arrays would.
 _MAX_COALESCED_BYTES, _COALESCED_BYTES_PER_ID = 2**20, 48
 
 
@@ -95,8 +95,8 @@ class _Sort(Kernel[Arrays]):
 class _Coalesce(Kernel[Arrays]):
     """The count, rows and values of a `SortedGrad` that stores each run's sum.
 
-    The table must have no more rows than there are entries. The CPU then needs no sort. On a GPU,
-    where sums without one would take atomics, the reference runs two native kernels.
+    The table must have no more rows than there are entries, and the CPU then needs no sort. A GPU
+    would need atomics to do without one, so there the reference runs `sort` and `run_sums`.
     """
 
     multiple_results = cpu_only = True
@@ -129,7 +129,7 @@ def _is_short(gradient: CooGrad, num_rows: int) -> bool:
 
 
 def sort(gradient: CooGrad, num_rows: int) -> SortedGrad:
-    """Groups the entries into runs. Each shard keeps those of its own rows."""
+    """Groups the entries into runs. Each shard of the table keeps the runs of its rows."""
     if gradient.sharding or gradient.argmax is not None or not _is_short(gradient, num_rows):
         return _sorted(gradient, num_rows)
     count, rows, sums = _coalesce(gradient.replace(scale=None), num_rows=num_rows)

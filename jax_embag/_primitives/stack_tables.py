@@ -1,4 +1,4 @@
-"""Lays tables end to end in a new array, which on the CPU starts its life on huge pages."""
+"""Lays tables end to end in a new array, which on the CPU is allocated on huge pages."""
 
 import jax.numpy as jnp
 
@@ -19,8 +19,8 @@ class _StackTables(Kernel[Array]):
         return [Result((height, *tables[0].shape[1:]), tables[0].dtype)]
 
     def reference(self, *tables: Array, height: int) -> Array:
-        rest = height - sum(table.shape[0] for table in tables)
-        return jnp.pad(jnp.concatenate(tables), [(0, rest), *[(0, 0)] * (tables[0].ndim - 1)])
+        padding = height - sum(table.shape[0] for table in tables)
+        return jnp.pad(jnp.concatenate(tables), [(0, padding), *[(0, 0)] * (tables[0].ndim - 1)])
 
 
 stack_tables = _StackTables("stack_tables")

@@ -19,8 +19,8 @@ from jax_embag._primitives.kernel import KERNELS
 from jax_embag._selfcheck import workload
 from jax_embag._validation.arrays import describe
 
-# Optimizing the references would take most of the check's time. With excess precision, a reference
-# could see a 16-bit operand before it is rounded, which the kernel never does.
+# Optimizing the references would take most of the check's time. Excess precision would let a
+# reference see a 16-bit operand before it is rounded, which a kernel never does.
 _OPTIONS = {"xla_backend_optimization_level": 0, "xla_allow_excess_precision": False}
 _quick_jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
 
@@ -58,7 +58,7 @@ def _handlers() -> list[str]:
 
 
 def _calls(dtype: DType, width: int) -> list[tuple[JaxprEqn, tuple[Arrays, Arrays]]]:
-    """Each distinct call of a kernel in the workload, with its operands and the right results."""
+    """Each distinct kernel call in the workload, with its operands and its reference's results."""
     native = {kernel.primitive for kernel in KERNELS if kernel.has_native}
     equations, arrays = {}, {}
 

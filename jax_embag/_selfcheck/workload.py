@@ -1,7 +1,7 @@
 """A small program that calls every kernel, as users' programs call them.
 
-Its numbers are small multiples of powers of two, so most sums are exact in any order. One bag, and
-the run of one row, are long enough to be summed in pieces.
+Its numbers are small multiples of powers of two, so most sums are exact in any order. One bag and
+one row's run of entries are long enough that the kernels sum them in pieces.
 """
 
 import functools

@@ -1,8 +1,8 @@
 """Tells a kernel how its operands are sharded, on any kind of mesh.
 
-On explicit axes, the operands' types say so. On automatic axes they do not, so a table is taken to
-be sharded like the program's inputs of the same shape. Results never depend on that guess: if it is
-wrong, XLA moves the data.
+On explicit mesh axes, an array's type holds its sharding. On automatic axes it does not, so a table
+is assumed to be sharded like the program's inputs of the same shape. Results never depend on that
+guess: if it is wrong, XLA moves the data.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from jax_embag._base.types import ArrayType, PyTree, Shape
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.table_sharding import TableSharding
 
-# An array of up to this many elements is cheap to give to every device.
+# An array of up to this many elements is cheap to replicate on every device.
 _SMALL = 2**16
 
 
@@ -49,7 +49,7 @@ class Layout:
 
     @classmethod
     def guess(cls, context: mlir.LoweringRuleContext) -> Self:
-        """The layout of a program that XLA partitions."""
+        """Infers the layout from the program's inputs, for a program that XLA partitions."""
         inputs = compat.program_inputs(context)
         typed = [x.sharding.mesh for x in cast(Sequence[ArrayType], context.avals_in)]
         known = [jax.sharding.get_abstract_mesh(), *typed, *(x.mesh for x in inputs)]

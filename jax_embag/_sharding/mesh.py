@@ -34,7 +34,7 @@ Tree = TypeVar("Tree")
 
 
 def type_of(x: Shaped | ArrayLike) -> ArrayType:
-    """A quantized table lies on its mesh as its bytes do, so it has their type."""
+    """The abstract type of `x`. For a quantized table, it is the type of the packed bytes."""
     x = getattr(x, "packed", x)
     return x if isinstance(x, jax.core.ShapedArray) else cast(ArrayType, jax.typeof(x))
 
@@ -71,7 +71,7 @@ def sharding_of(mesh: AbstractMesh, spec: Spec) -> NamedSharding:
 def result_type(
     operand: ArrayType, shape: Shape, dtype: DTypeLike, spec: Spec, mesh: AbstractMesh | None = None
 ) -> ArrayType:
-    """The type of a result that varies over `operand`'s manual axes, by default on its mesh."""
+    """A result's type, with `operand`'s varying manual axes and, by default, its mesh."""
     sharding = NamedSharding(mesh or operand.sharding.mesh, _partition(spec))
     changes = {"shape": shape, "dtype": np.dtype(dtype), "weak_type": False, "sharding": sharding}
     return cast(ArrayType, operand.update(**changes))
@@ -91,12 +91,12 @@ def reshard_like(x: Array, other: Array) -> Array:
 
 
 def replicate(tree: Tree) -> Tree:
-    """Gives every device the whole of each array."""
+    """Gives every device a full copy of each array."""
     return cast(Tree, jax.tree.map(lambda x: reshard(x, explicit_mesh([x])), tree))
 
 
 def gather_leading(tree: Tree, count: int) -> Tree:
-    """Gives every device the whole of each array's first `count` axes."""
+    """Unshards each array's first `count` axes, and leaves its later axes as they are."""
 
     def gather(x: Array) -> Array:
         return reshard(x, explicit_mesh([x]), ((),) * count + spec_of(x)[count:])
@@ -111,7 +111,7 @@ def shard_leading(tree: Tree, axes: Axes) -> Tree:
 
 
 def reshape_leading(x: Array, leading: Shape, kept: int = 0) -> Array:
-    """Reshapes all but the last `kept` axes to `leading`. Only the first of them may be sharded."""
+    """Reshapes the axes before the last `kept` to `leading`. Only their first may be sharded."""
     shape, mesh, spec = (*leading, *x.shape[x.ndim - kept :]), explicit_mesh([x]), spec_of(x)
     if mesh is None:
         return x.reshape(shape)
@@ -162,7 +162,7 @@ def map_shards(
     if mesh is None:
         return jax.tree.leaves(function(*operands))
     (leaves, tree), specs = flatten(operands), _specs_by_leaf(operands, in_specs)
-    # jax 0.11.2's compiler can crash on an empty operand, so each device makes its empty shards.
+    # jax 0.11.2's compiler can crash on an empty operand, so those are made inside the `shard_map`.
     sent = [i for i, x in enumerate(leaves) if 0 not in x.shape]
 
     def empty_shard(i: int) -> Array:
@@ -170,8 +170,8 @@ def map_shards(
         return jnp.zeros([size // num_shards(mesh, axes) for size, axes in sizes], leaves[i].dtype)
 
     def on_device(*shards: Array) -> Arrays:
-        given = dict(zip(sent, shards, strict=True))
-        local = (given[i] if i in given else empty_shard(i) for i in range(len(leaves)))
+        received = dict(zip(sent, shards, strict=True))
+        local = (received[i] if i in received else empty_shard(i) for i in range(len(leaves)))
         return jax.tree.leaves(function(*tree.unflatten(local)))
 
     return jax.shard_map(
@@ -187,13 +187,13 @@ def map_shards(
 def map_parts(function: Function, *args: PyTree) -> PyTree:
     """Maps `function` over the first axis of the arrays. Each device takes the parts that it holds.
 
-    Unlike `vmap`, it calls a kernel as it is.
+    Unlike `vmap`, it calls a kernel once for each part, and does not use the kernel's batch rule.
     """
 
-    def on_device(*own: PyTree) -> PyTree:
-        if len(jax.tree.leaves(own)[0]) != 1:
-            return jax.lax.map(lambda part: function(*part), own)
-        return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], own)))
+    def on_device(*parts: PyTree) -> PyTree:
+        if len(jax.tree.leaves(parts)[0]) != 1:
+            return jax.lax.map(lambda part: function(*part), parts)
+        return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], parts)))
 
     leaves = jax.tree.leaves(args)
     if not (axes := max(spec_of(x)[0] for x in leaves)):

@@ -12,7 +12,7 @@ from jax_embag._sharding.mesh import Axes, Spec
 
 
 class Role(enum.Enum):
-    """What an array is to a lookup, which fixes its shape and its sharding."""
+    """The part that an array plays in a lookup, which fixes its shape and its sharding."""
 
     TABLE = enum.auto()  # [V, D]
     PER_ID = enum.auto()  # shaped like the ids

@@ -29,7 +29,7 @@ def from_shard(coo: CooGrad, axes: meshes.Axes, height: int) -> CooGrad:
 
 
 def of_rows(ids: Array, valid: Array, rows: Array, shape: Sequence[int]) -> CooGrad:
-    """A row for each id, of a table of this shape. The rows' columns may stay sharded."""
+    """Makes one entry for each id and its row, in a table of `shape`. Columns may stay sharded."""
     sharding = TableSharding.of_columns(rows) if len(shape) == 2 else None
     ids, valid = meshes.replicate((ids, valid))
     rows = meshes.gather_leading(rows, 1) if sharding else meshes.replicate(rows)
@@ -78,7 +78,7 @@ def of_maxima(bags: BagCSR, cotangent: Array, argmax: Array) -> CooGrad:
 
 
 def _is_cheaper_dense(bags: BagCSR) -> bool:
-    """Whether a replicated table's dense gradient is less to exchange than the cotangents."""
+    """Whether devices exchange less for a replicated table's dense gradient than for cotangents."""
     return bags.table_sharding is None and any(bags.bag_axes) and bags.table_is_short
 
 
@@ -120,8 +120,8 @@ def of_runs(runs: SortedGrad, num_rows: int) -> CooGrad:
         keys = segments.take(jnp.append(keys, np.uint32(0)), run_of_entry)
     weights = runs.weights
     if runs.run_scales is not None:
-        own = segments.take(runs.run_scales, run_of_entry)
-        weights = own if weights is None else weights * own
+        scales = segments.take(runs.run_scales, run_of_entry)
+        weights = scales if weights is None else weights * scales
     return runs.convert(CooGrad, keys=keys, bag_ids=bag_ids, weights=weights)
 
 
@@ -167,8 +167,8 @@ def sum_stacked(stacked: CooGrad) -> CooGrad:
     return _checked(jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), moved))
 
 
-def sum_over_devices(own: CooGrad, axes: meshes.Axes) -> CooGrad:
-    """The sum over the devices along `axes`, for which they exchange ids and cotangents."""
+def sum_over_devices(local: CooGrad, axes: meshes.Axes) -> CooGrad:
+    """Sums the gradients of the devices along `axes`, by gathering their ids and cotangents."""
 
     def gather(x: Array) -> PyTree:
         if not set(axes) <= set(jax.sharding.get_abstract_mesh().manual_axes):  # They are `vmap`'s.
@@ -176,7 +176,7 @@ def sum_over_devices(own: CooGrad, axes: meshes.Axes) -> CooGrad:
         x, _ = meshes.vary_together([x, jax.lax.axis_index(tuple(axes))])
         return jax.lax.all_gather(x, tuple(axes), to="invarying")
 
-    return sum_stacked(jax.tree.map(gather, own))
+    return sum_stacked(jax.tree.map(gather, local))
 
 
 def _checked(coo: CooGrad) -> CooGrad:

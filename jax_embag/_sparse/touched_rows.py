@@ -21,7 +21,7 @@ def ids(runs: SortedGrad, num_rows: int) -> Array:
 
 
 def _fitted(runs: SortedGrad, table: Array) -> SortedGrad:
-    """The runs, sharded like this array. State by row has no columns to split."""
+    """Drops the runs' column sharding if this array has none, as with one state for each row."""
     has_split_columns = any(meshes.spec_of(table)[1:])
     return runs if has_split_columns else runs.with_row_values(runs.rows[:, None])
 

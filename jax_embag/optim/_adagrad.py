@@ -86,7 +86,7 @@ def adagrad(
 
 
 class RowwiseAdagradState(NamedTuple):
-    """`m` has each parameter's row accumulators, in at least float32 and without Flax's boxes."""
+    """`m` holds each parameter's row accumulators, in at least float32 and without Flax's boxes."""
 
     m: PyTree
 

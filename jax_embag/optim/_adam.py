@@ -1,4 +1,4 @@
-"""Adam, whose moments move only where the gradient is."""
+"""Adam, whose moments change only in the rows that a gradient touches."""
 
 import jax
 import jax.numpy as jnp

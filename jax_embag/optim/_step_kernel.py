@@ -15,8 +15,8 @@ from jax_embag.optim._leaves import Leaf
 class StepKernel(run_kernels.RunKernel[Arrays]):
     """An optimizer whose state has a number for each element of a parameter.
 
-    A subclass defines `rule`. The kernel of the same name, from `ffi/common/optimizer_rules.h`,
-    applies that rule to the touched rows, and moves their states in place.
+    A subclass defines `rule`. The native kernel of the same name applies its C++ counterpart, from
+    `ffi/common/optimizer_rules.h`, to the touched rows, and updates their states in place.
     """
 
     multiple_results = True
@@ -24,7 +24,7 @@ class StepKernel(run_kernels.RunKernel[Arrays]):
     num_constants: ClassVar[int]
 
     def rule(self, gradient: Array, states: Arrays, constants: Array) -> tuple[Array, Arrays]:
-        """The step and the new states. The constants are the fields of the C++ rule, in order."""
+        """Returns the step and the new states. `constants` has the C++ rule's fields, in order."""
         raise NotImplementedError
 
     def step(self, gradient: Leaf, states: Arrays, constants: Array) -> tuple[Leaf, ...]:

@@ -36,8 +36,8 @@ def call(function: Function, *arguments: PyTree) -> PyTree:
     rows = [x for x in leaves if isinstance(x, Rows)]
 
     def of_tables(*tables: Array) -> PyTree:
-        given = iter(tables)
-        return function(*tree.unflatten(next(given) if isinstance(x, Rows) else x for x in leaves))
+        full = iter(tables)
+        return function(*tree.unflatten(next(full) if isinstance(x, Rows) else x for x in leaves))
 
     program, types = jax.make_jaxpr(of_tables, return_shape=True)(*(x.full_type for x in rows))
     return compat.flatten(types)[1].unflatten(_run(program, rows))
@@ -91,7 +91,7 @@ def _step(eqn: JaxprEqn, operands: Values) -> Values:
 
 
 def _behind_barrier(value: Value) -> Value:
-    """Stochastic rounding needs its barrier, or XLA would skip a rounding that is widened again."""
+    """Keeps the barrier of stochastic rounding, without which XLA would drop the rounding."""
     if not isinstance(value, Rows):
         return value
     return dataclasses.replace(value, short=jax.lax.optimization_barrier(value.short))
@@ -116,7 +116,7 @@ def _apply(eqn: JaxprEqn, operands: Sequence[Known], wholes: Sequence[Whole]) ->
 
 
 class _Kind(NamedTuple):
-    """What branches, and the rounds of a loop, must agree on about a value that they pass on."""
+    """What all branches, or all iterations of a loop, must agree on about a value they pass on."""
 
     axis: Axis | None
     zero: Rest = None
@@ -147,12 +147,12 @@ class _Packed:
     kind: _Kind = jax.tree.static()
 
 
-def _unpack(given: PyTree) -> Value:
+def _unpack(packed: PyTree) -> Value:
     """The inverse of `_Kind.pack`. A value that was never packed stays as it is."""
-    if isinstance(given, _Packed):
-        axis, zero = given.kind
-        return Rows(given.array, axis, zero) if axis else Whole(given.array, zero)
-    return given if isinstance(given, Value) else Whole.of(given)
+    if isinstance(packed, _Packed):
+        axis, zero = packed.kind
+        return Rows(packed.array, axis, zero) if axis else Whole(packed.array, zero)
+    return packed if isinstance(packed, Value) else Whole.of(packed)
 
 
 def _whole(value: Value) -> Array:
@@ -186,7 +186,7 @@ def _enter(nested: Nested, operands: Values) -> Values:
         jax.eval_shape(one_turn)
         return found
 
-    # The kinds of the results must fit every branch, or the first carry and every later one.
+    # Widen the results' kinds until they fit every branch, or the carry of every iteration.
     pairs = zip(operands, nested.operand_flows, strict=True)
     kinds = [_Kind(_Kind.of(x).axis) for x, flow in pairs if flow is Flow.CARRIED]
     if isinstance(nested, traversal.Cond):
