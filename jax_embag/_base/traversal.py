@@ -1,8 +1,8 @@
 """Walks a jaxpr and the programs nested in it. Every pass over a jaxpr builds on this.
 
 `interpret` runs a program on values of any kind: arrays, or facts about them. `nested` describes an
-equation that has inner programs, its *bodies*, and can run it with those interpreted. No other file
-knows how `jit`, `remat`, `cond`, `scan`, `while` and `shard_map` pass operands to their bodies.
+equation that has inner programs, its *bodies*, and can run it with those interpreted. It is the
+one place that rebuilds a `jit`, `remat`, `cond`, `scan`, `while` or `shard_map`.
 """
 
 import enum

@@ -147,7 +147,7 @@ def _split_rows(stack: Array, heights: tuple[int, ...]) -> list[Array]:
     """Splits a stack. A table is sharded like it, or not by rows if the shards would be uneven."""
     mesh, spec = meshes.explicit_mesh([stack]), meshes.spec_of(stack)
     gathered = meshes.reshard(stack, mesh, ((), *spec[1:]))
-    shards = 1 if mesh is None else meshes.num_shards(mesh, spec[0])
+    shards = meshes.num_shards(mesh, spec[0])
     tables = jax.lax.split(gathered, [*heights, len(stack) - sum(heights)])[:-1]
     return [x if len(x) % shards else meshes.reshard(x, mesh, spec) for x in tables]
 

@@ -95,21 +95,17 @@ class _InsertKeys(Kernel[Arrays]):
         state, positions = state._replace(clock=state.clock + 1), _iota(raw.shape[0])
         if raw.size == 0:
             return [*state, positions, positions]
-        found = jnp.where(
-            positions < used, find_keys.reference(state.keys, state.key_index, raw), -1
-        )
-        first, counts = _first_appearances(raw, positions < used)
-        is_first, hashed = (
-            (first == positions) & (positions < used),
-            Hashed.of(raw, len(state.keys)),
-        )
+        is_used, hashed = positions < used, Hashed.of(raw, len(state.keys))
+        found = jnp.where(is_used, find_keys.reference(state.keys, state.key_index, raw), -1)
+        first, counts = _first_appearances(raw, is_used)
+        is_first = (first == positions) & is_used
         admitted = is_first & (found < 0)
         if min_count > 1:
             state, counts = _add_counts(state, hashed, admitted, counts)
             admitted &= counts >= min_count
         state, in_use = _marked(state, jnp.where(is_first, found, -1))
         state, new_rows = _give_rows(state, raw, hashed, admitted, in_use if evicts else None)
-        rows = jnp.where((found < 0) & (positions < used), new_rows[first], found)
+        rows = jnp.where((found < 0) & is_used, new_rows[first], found)
         return [*state, rows, new_rows]
 
     def partition(self, run: Function, layout: Layout, *operands: Any, **params: Any) -> Arrays:
@@ -165,9 +161,8 @@ def _first_appearances(raw: Array, used: Array) -> tuple[Array, Array]:
 
 def _marked(state: VocabularyArrays, rows: Array) -> tuple[VocabularyArrays, Array]:
     """Marks these distinct rows as used now, and counts them."""
-    return state._replace(last_used=_put(state.last_used, rows, rows >= 0, state.clock)), _count(
-        rows >= 0
-    )
+    last_used = _put(state.last_used, rows, rows >= 0, state.clock)
+    return state._replace(last_used=last_used), _count(rows >= 0)
 
 
 def _add_counts(

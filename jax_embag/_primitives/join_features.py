@@ -134,10 +134,8 @@ class _JoinFeatures(Kernel[Arrays]):
         **params: Any,
     ) -> Arrays:
         flags = {name: params[name] for name in ("shared_offsets", "nan_on_bad_id")}
-        results, work = (
-            [*call.results, None][:3],
-            Work(call.results[1].shape[0] + features.shape[0]),
-        )
+        results = [*call.results, None][:3]  # The joined weights may be absent.
+        work = Work(call.results[1].shape[0] + features.shape[0])
         return call(ids, offsets, weights, features, results=results, work=work, **flags)
 
 

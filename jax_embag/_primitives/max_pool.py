@@ -68,9 +68,8 @@ class _MaxPool(BagKernel[Array]):
 
     def combine(self, part: Array, bags: BagCSR, sharding: TableSharding) -> Array:
         """Takes the maximum over the shards, ignoring the zeros of those without a bag's ids."""
-        has_ids = (segments.count_by_bag(bags, local_bags(sharding, bags).valid_mask()) > 0)[
-            :, None
-        ]
+        sizes = segments.count_by_bag(bags, local_bags(sharding, bags).valid_mask())
+        has_ids = sizes[:, None] > 0
         best = jax.lax.pmax(jnp.where(has_ids & ~jnp.isnan(part), part, -jnp.inf), sharding.rows)
         # 2 if a shard has a NaN, 1 if one has a number, and 0 for an empty bag.
         kind = jax.lax.pmax(jnp.where(jnp.isnan(part), 2, has_ids).astype(np.int32), sharding.rows)

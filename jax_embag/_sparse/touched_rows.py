@@ -29,9 +29,8 @@ def _fitted(runs: SortedGrad, table: Array) -> SortedGrad:
 @always_jit(2)
 def _get_on_shards(runs: SortedGrad, table: Array, dtype: DType) -> Array:
     runs = _fitted(runs, table)
-    return runs.map_shards(functools.partial(get, dtype=dtype), [table], [runs.spec], [runs.spec])[
-        0
-    ]
+    on_device = functools.partial(get, dtype=dtype)
+    return runs.map_shards(on_device, [table], [runs.spec], [runs.spec])[0]
 
 
 @always_jit()
