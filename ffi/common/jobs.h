@@ -101,7 +101,7 @@ struct NormJob {
   double factor = 1;  // A small factor keeps a norm finite that would overflow its type.
 };
 
-// The job of bag_sizes, id_counts and id_bags, which each write an int32 vector.
+// The job of bag_sizes and id_counts, which each write an int32 vector.
 struct CountJob {
   BagCSR bags;
   int32_t* out = nullptr;

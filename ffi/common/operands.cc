@@ -237,15 +237,6 @@ EntriesJob MakeEntriesJob(const Frame& f) {
   return job;
 }
 
-CountJob MakeIdBagJob(const Frame& f) {
-  const auto [offsets, bag_ids] = f.Expect<1, 1>();
-  Require(Size(offsets) > 0, "offsets", "have a closing offset");
-  BagCSR bags;
-  bags.num_ids = Size(bag_ids);
-  SetOffsets(bags, offsets);
-  return {bags, AsInt32(bag_ids, "the result", bags.num_ids)};
-}
-
 MultiTakeJob MakeMultiTakeJob(const Frame& f) {
   f.Check(std::max<size_t>(f.in.size(), 2), 1);
   const auto [ids] = f.Operands<1>();

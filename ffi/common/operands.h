@@ -23,7 +23,6 @@ CountJob MakeIdCountJob(const Frame& f);
 CountJob MakeBagSizeJob(const Frame& f);
 EntriesJob MakeEntriesJob(const Frame& f);
 
-CountJob MakeIdBagJob(const Frame& f);
 PutJob MakePutJob(const Frame& f);
 MultiTakeJob MakeMultiTakeJob(const Frame& f);
 MultiTakeJob MakeMultiTakeTransposeJob(const Frame& f);

@@ -95,7 +95,6 @@ struct Handlers {
     Add<MakeNormJob, IdNorms>("id_norms");
     Add<MakeIdCountJob, IdCounts, kScratchBytesPerId>("id_counts");
     Add<MakeBagSizeJob, BagSizes>("bag_sizes");
-    Add<MakeIdBagJob, IdBags>("id_bags");
     Add<MakeCheckJob, CheckIds>("check_ids");
     Add<MakePutJob, PutRows>("put_rows");
     Add<MakeMultiTakeJob, MultiTake>("multi_take");

@@ -51,7 +51,6 @@ struct Handlers {
     Add<MakeNormJob, IdNorms>("id_norms", kForNothing);
     Add<MakeIdCountJob, IdCounts>("id_counts", kForCounting);
     Add<MakeBagSizeJob, BagSizes>("bag_sizes", kForSums);
-    Add<MakeIdBagJob, IdBags>("id_bags", kForNothing);
     Add<MakeCheckJob, CheckIds>("check_ids", kForNothing);
     Add<MakePutJob, PutRows>("put_rows", kForNothing);
     Add<MakeMultiTakeJob, MultiTake>("multi_take", kForNothing);

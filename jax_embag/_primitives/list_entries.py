@@ -1,4 +1,4 @@
-"""Lists a lookup's ids as the entries of its table's gradient, and finds the bag of each id."""
+"""Lists a lookup's ids as the entries of its table's gradient."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -54,16 +54,6 @@ def _weight_types(bags: BagCSR, weights: Operand) -> list[DType]:
     return [x.dtype for x in (weights, bags.divisors) if x is not None][:1]
 
 
-class _IdBags(Kernel[Array]):
-    """The bag of each of `num_ids` positions. Those past the closing offset get `num_bags`."""
-
-    def result_types(self, offsets: Array, *, num_ids: int) -> list[Result]:
-        return [Result((num_ids,), _INT32)]
-
-    def reference(self, offsets: Array, *, num_ids: int) -> Array:
-        return segments.segment_ids(offsets, num_ids)
-
-
 class _DropEntries(Kernel[Array]):
     """Zeroes a `CooGrad`'s keys in place if the int32 flag is set, and otherwise touches none.
 
@@ -84,7 +74,6 @@ class _DropEntries(Kernel[Array]):
 
 _drop_entries = _DropEntries("drop_entries")
 list_entries = _ListEntries("list_entries")
-id_bags = _IdBags("id_bags")
 
 
 def drop_entries(keys: Array, flag: Array) -> Array:

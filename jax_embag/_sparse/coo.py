@@ -15,7 +15,7 @@ from jax_embag._formats import segments
 from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._formats.gradients import CooGrad, SortedGrad
 from jax_embag._primitives.bag_batching import fold_parts
-from jax_embag._primitives.list_entries import coo_keys, id_bags, list_entries
+from jax_embag._primitives.list_entries import coo_keys, list_entries
 from jax_embag._primitives.max_pool import scatter_argmax
 from jax_embag._primitives.pool import pool_transpose
 from jax_embag._sharding import mesh as meshes
@@ -116,8 +116,11 @@ def of_runs(runs: SortedGrad, num_rows: int) -> CooGrad:
     if runs.offsets is None or runs.bag_ids is None:
         bag_ids = run_of_entry = jnp.arange(keys.size, dtype=np.int32)
     else:
-        bag_ids, run_of_entry = runs.bag_ids, id_bags(runs.offsets, num_ids=runs.bag_ids.size)
-        keys = segments.take(jnp.append(keys, np.uint32(0)), run_of_entry)
+        # With the runs taken for bags, the bag of each entry is its run, or -1 past the last run.
+        bag_ids = runs.bag_ids
+        as_bags = BagCSR(ids=bag_ids, offsets=runs.offsets, num_rows=0)
+        _, run_of_entry = list_entries(as_bags, None, for_max=False)
+        keys = jnp.where(run_of_entry < 0, 0, segments.take(keys, run_of_entry))
     weights = runs.weights
     if runs.run_scales is not None:
         scales = segments.take(runs.run_scales, run_of_entry)

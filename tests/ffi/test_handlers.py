@@ -65,7 +65,7 @@ def test_every_kernel_runs_as_it_is_called():
         ("bag_sizes", {"operands": {2: floats(0, 2**32)}}, "the height must be the shape"),
         ("id_counts", {"results": {1: Array((8,), "uint8")}}, "scratch buffer must be large"),
         ("id_counts", {"results": {1: Array((99_999,), "int8")}}, "a scratch buffer of uint8"),
-        ("id_bags", {"operands": {0: ints(4)}, "aliases": {0: 0}}, "not alias an operand that"),
+        ("id_counts", {"aliases": {0: 0}}, "not alias an operand that"),
         ("put_rows", {"aliases": None}, "must alias its result"),
         ("adam", {"operands": {10: floats(6)}}, "the constants must have the size"),
         ("rowwise_adagrad", {"operands": {10: floats(0)}}, "the constants must be given"),

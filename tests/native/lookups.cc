@@ -193,18 +193,15 @@ void DotsAndNorms(Case& c) {
 void Counts(Case& c) {
   const Batch batch(c);
   const int64_t ids = batch.bags.num_ids, bags = batch.bags.num_bags;
-  const Memory sizes(4 * bags), counts(4 * ids), numbers(4 * ids);
+  const Memory sizes(4 * bags), counts(4 * ids);
   BagSizes({batch.bags, sizes.As<int32_t>()}, c.threads);
   IdCounts({batch.bags, counts.As<int32_t>()}, ScratchFor(ids).As(), c.threads);
-  IdBags({batch.bags, numbers.As<int32_t>()}, c.threads);
 
-  std::vector<int32_t> of_bags(bags), of_rows(c.sizes.rows), of_ids(ids), bag_of_id(ids, bags);
+  std::vector<int32_t> of_bags(bags), of_rows(c.sizes.rows), of_ids(ids);
   batch.ForValid([&](int64_t bag, int64_t, int64_t id) { ++of_bags[bag], ++of_rows[id]; });
   batch.ForValid([&](int64_t, int64_t i, int64_t id) { of_ids[i] = of_rows[id]; });
-  batch.ForIdsInBags([&](int64_t bag, int64_t i, int64_t) { bag_of_id[i] = bag; });
   c.Expect("sizes", sizes, of_bags);
   c.Expect("counts", counts, of_ids);
-  c.Expect("bag numbers", numbers, bag_of_id);
 }
 
 void Put(Case& c) {

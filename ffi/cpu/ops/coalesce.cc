@@ -12,35 +12,7 @@ namespace {
 constexpr int64_t kMinEntriesPerCopy = 8192;
 constexpr int64_t kLineBytes = 64;
 
-// The copies of the gradient. Copy 0 is the result. The scratch holds every copy's flags, and then
-// the other copies.
-class Copies {
- public:
-  Copies(const CoalesceJob& job, void* scratch)
-      : out_(job.out.values), scratch_(static_cast<char*>(scratch)) {
-    const int64_t size = job.entries.size;
-    const int64_t room = size * kScratchBytesPerId / (Padded(out_.rows) + Padded(out_.Bytes()));
-    count_ = std::max<int64_t>(std::min(size / kMinEntriesPerCopy, room), 1);
-  }
-
-  int64_t Count() const { return count_; }
-  // A byte for each row, which is 1 if the copy's share touches it.
-  uint8_t* Flags(int64_t copy) const {
-    return reinterpret_cast<uint8_t*>(scratch_ + copy * Padded(out_.rows));
-  }
-  DenseView Sums(int64_t copy) const {
-    if (copy == 0) return out_;
-    char* data = scratch_ + count_ * Padded(out_.rows) + (copy - 1) * Padded(out_.Bytes());
-    return {data, out_.type, out_.rows, out_.width};
-  }
-
- private:
-  static int64_t Padded(int64_t bytes) { return (bytes / kLineBytes + 1) * kLineBytes; }
-
-  DenseView out_;
-  char* scratch_;
-  int64_t count_;
-};
+int64_t Padded(int64_t bytes) { return (bytes / kLineBytes + 1) * kLineBytes; }
 
 template <typename T>
 void AddTo(void* total, const void* part, int64_t count) {
@@ -67,22 +39,29 @@ void Compact(const SortedGrad out, const uint8_t* flags) {
 }  // namespace
 
 void Coalesce(const CoalesceJob& job, void* scratch, Threads& threads) {
-  const Copies copies(job, scratch);
   const DenseView& out = job.out.values;
-  const int64_t size = job.entries.size, count = copies.Count();
+  const int64_t size = job.entries.size, stride = Padded(out.rows) + Padded(out.Bytes());
+  const int64_t room = size * kScratchBytesPerId / stride;
+  const int64_t count = std::max<int64_t>(std::min(size / kMinEntriesPerCopy, room), 1);
+  // A copy is a byte for each row, which is 1 if its share touches the row, and then its sums.
+  // Copy 0 sums into the result.
+  const auto flags_of = [&](int64_t i) { return static_cast<uint8_t*>(scratch) + i * stride; };
+  const auto sums_of = [&](int64_t i) -> DenseView {
+    return {i == 0 ? out.data : flags_of(i) + Padded(out.rows), out.type, out.rows, out.width};
+  };
   CoalesceKernel* kernel = ActiveKernels().coalesce;
   ParallelFor(threads, size * (out.RowBytes() + kOverheadBytes) / 2, count, [&](int64_t copy) {
-    std::memset(copies.Flags(copy), 0, out.rows);
-    std::memset(copies.Sums(copy).data, 0, out.Bytes());
-    kernel(job, size * copy / count, size * (copy + 1) / count, copies.Sums(copy),
-           copies.Flags(copy));
+    std::memset(flags_of(copy), 0, out.rows);
+    std::memset(sums_of(copy).data, 0, out.Bytes());
+    kernel(job, size * copy / count, size * (copy + 1) / count, sums_of(copy),
+           flags_of(copy));
   });
 
-  uint8_t* flags = copies.Flags(0);
+  uint8_t* flags = flags_of(0);
   const auto add = out.type == Float::kF64 ? AddTo<double> : AddTo<float>;
   for (int64_t copy = 1; copy < count; ++copy) {
-    add(out.data, copies.Sums(copy).data, out.rows * out.width);
-    std::transform(flags, flags + out.rows, copies.Flags(copy), flags, std::bit_or<uint8_t>());
+    add(out.data, sums_of(copy).data, out.rows * out.width);
+    std::transform(flags, flags + out.rows, flags_of(copy), flags, std::bit_or<uint8_t>());
   }
   Compact(job.out, flags);
 }

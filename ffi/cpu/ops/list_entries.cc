@@ -1,4 +1,4 @@
-// Lists a lookup's ids as the entries of its table's gradient, and finds the bag of each id.
+// Lists a lookup's ids as the entries of its table's gradient.
 #include <algorithm>
 
 #include "ffi/cpu/ops/offsets.h"
@@ -46,12 +46,6 @@ void List(EntriesJob job, Threads& threads) {
 
 void ListEntries(const EntriesJob& job, Threads& threads) {
   (job.gradient.accumulation_type == Float::kF64 ? List<double> : List<float>)(job, threads);
-}
-
-void IdBags(const CountJob& job, Threads&) {
-  const BagCSR bags = ValidOrEmpty(job.bags);
-  WriteBagIds(bags, 0, bags.num_bags, job.out);
-  std::fill(job.out + bags.End(), job.out + bags.num_ids, job.bags.num_bags);
 }
 
 }  // namespace embag

@@ -66,7 +66,6 @@ void RowDot(const RowDotJob& job, Threads& threads);
 void IdNorms(const NormJob& job, Threads& threads);
 void IdCounts(const CountJob& job, void* scratch, Threads& threads);
 void BagSizes(const CountJob& job, Threads&);
-void IdBags(const CountJob& job, Threads&);
 Fault FirstFault(const std::vector<IdCheck>& checks);
 
 void ListEntries(const EntriesJob& job, Threads& threads);

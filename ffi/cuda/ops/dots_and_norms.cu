@@ -86,7 +86,8 @@ void RowDot(const RowDotJob& job, Call& call) {
   int32_t* bag_ids = nullptr;
   if (job.bags.offsets) {
     bag_ids = call.Take<int32_t>(job.bags.num_ids);
-    IdBags({job.bags, bag_ids}, call);
+    const Segments bags = CheckedSegments(job.bags, call);
+    ForEach(call, bags.terms, [=] __device__(int64_t i) { bag_ids[i] = bags.At(i); });
   }
   WithTableShape(job.table.type, job.out.type, CommonLanes({job.table, job.cotangent}),
                  [&](auto shape) { DotsAs(shape, job, bag_ids, call); });

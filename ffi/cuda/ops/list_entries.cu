@@ -1,4 +1,4 @@
-// Lists a lookup's ids as the entries of its table's gradient, and finds the bag of each id.
+// Lists a lookup's ids as the entries of its table's gradient.
 #include "ffi/cuda/ops/offsets.cuh"
 #include "ffi/cuda/ops/ops.h"
 
@@ -20,13 +20,6 @@ void ListAs(const EntriesJob job, Call& call) {
 }
 
 }  // namespace
-
-void IdBags(const CountJob& job, Call& call) {
-  const Segments bags = CheckedSegments(job.bags, call);
-  int32_t* out = job.out;
-  ForEach(call, bags.terms,
-          [=] __device__(int64_t position) { out[position] = bags.At(position); });
-}
 
 void ListEntries(const EntriesJob& job, Call& call) {
   (job.gradient.accumulation_type == Float::kF64 ? ListAs<double> : ListAs<float>)(job, call);

@@ -25,7 +25,6 @@ void RowDot(const RowDotJob& job, Call& call);
 void IdNorms(const NormJob& job, Call& call);
 void IdCounts(const CountJob& job, Call& call);
 void BagSizes(const CountJob& job, Call& call);
-void IdBags(const CountJob& job, Call& call);
 void CheckIds(const CheckJob& job, Call& call);
 
 void ListEntries(const EntriesJob& job, Call& call);
