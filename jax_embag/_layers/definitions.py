@@ -4,14 +4,14 @@ A framework's layer holds the options as attributes and supplies `_table` and `_
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, cast, overload
 
 from jax_embag._base.types import AnyArray, Array, ArrayInput, DType, DTypeLike
 from jax_embag._formats.bags import Bags
 from jax_embag._formats.stack_names import without_digest
 from jax_embag._formats.table_input import TableInput, as_any_table, as_looked_up
 from jax_embag._layers import initializers, specs
-from jax_embag._layers.initializers import Initializer, TableName
+from jax_embag._layers.initializers import Initializer
 from jax_embag._layers.specs import (
     COMMON_OPTIONS,
     ROW_OPTIONS,
@@ -31,15 +31,18 @@ from jax_embag._validation.options import check_options
 from jax_embag._validation.scalars import flag, float_type
 
 Keywords = dict[str, Any]
-# For each table: its shape, and the lookup options that apply to it alone.
-Layout = dict[TableName, tuple[Shape, Keywords]]
 
 
 class Layer:
-    _OPTIONS: ClassVar[tuple[str, ...]]
+    _OPTIONS: ClassVar[tuple[str, ...]]  # the options that are passed on to the lookup
     dtype: DTypeLike | None
     out_dtype: DTypeLike | None
     param_dtype: DTypeLike
+
+    if TYPE_CHECKING:  # At run time, it would become the default of the collection's field.
+
+        @property
+        def tables(self) -> Mapping[str, TableSpec]: ...
 
     def _table(self, name: str) -> Array:
         """The parameter of this name."""
@@ -49,23 +52,20 @@ class Layer:
         """The names of the layer's parameters, with any that restoring a checkpoint has added."""
         raise NotImplementedError
 
-    def _layout(self) -> Layout:
-        raise NotImplementedError
-
-    def _separate_name(self, table: TableName) -> str:
+    def _separate_name(self, table: str) -> str:
         """The parameter that holds this table if it is not stacked."""
         return parameter_name(table)
 
-    def _check_held(self) -> None:
-        """Refuses restored tables that the layer never reads, whose values would go unused."""
-        stacks, apart = self._stacks(), {*map(self._separate_name, self._layout())}
-        used = stacks.shapes.keys() if stacks else apart
-        if strays := [
-            x for x in self._held_names() if x not in used and (x in apart or without_digest(x))
-        ]:
+    def _used_names(self) -> list[str]:
+        """The parameters that hold the tables. It refuses restored tables that would go unused."""
+        stacks, apart = self._stacks(), [*map(self._separate_name, self.tables)]
+        used = [*stacks.shapes] if stacks else apart
+        others = set(self._held_names()).difference(used)
+        if strays := sorted(x for x in others if x in apart or without_digest(x)):
             raise ValueError(
                 f"The layer holds {strays}, but its tables are in {sorted(used)}. {OTHER_TABLES}"
             )
+        return used
 
     def _stacks(self) -> Stacks | None:
         """The layout of the stacks, or None if each table is a separate parameter."""
@@ -73,7 +73,7 @@ class Layer:
 
     @classmethod
     def _from_tables(
-        cls, arrays: Mapping[TableName, AnyArray], *sizes: object, **options: object
+        cls, arrays: Mapping[str, AnyArray], *sizes: object, **options: object
     ) -> Self:
         construct: Any = cls
         layer: Self = construct(*sizes, **initializers.pretrained_arguments(arrays, options))
@@ -90,12 +90,11 @@ class Layer:
     ) -> dict[str, tuple[Initializer, Shape, DType]]:
         """Checks the options, and gives each parameter's initializer, shape and type."""
         dtype = float_type(self.param_dtype, "param_dtype")
-        tables = {
-            name: initializers.Table(
-                name, shape, check_options(shape[0], **self._options(), **extra).padding
-            )
-            for name, (shape, extra) in self._layout().items()
-        }
+        tables = {}
+        for name, spec in self.tables.items():
+            options: Keywords = {**self._options(), "mode": spec.mode}
+            padding = check_options(spec.num_embeddings, **options).padding
+            tables[name] = initializers.Table(name, (spec.num_embeddings, spec.features), padding)
         if stacks := self._stacks():
             members, shapes = stacks.members, stacks.shapes
         else:
@@ -123,15 +122,15 @@ class _SingleTable(Layer):
         `param_dtype` is the array's type by default.
         """
         table = as_any_table(embeddings, "embeddings")
-        return cls._from_tables({None: table}, *table.shape, **options)
+        return cls._from_tables({SINGLE: table}, *table.shape, **options)
 
     @property
     def tables(self) -> Mapping[str, TableSpec]:
         """`{"embedding": TableSpec}`, as `migrate_tables` takes it."""
         return {SINGLE: TableSpec(self.num_embeddings, self.features, getattr(self, "mode", "sum"))}
 
-    def _layout(self) -> Layout:
-        return {None: (specs.table_shape(self.num_embeddings, self.features), {})}
+    def _separate_name(self, table: str) -> str:
+        return SINGLE
 
 
 class EmbeddingBagLayer(_SingleTable):
@@ -154,9 +153,9 @@ class EmbeddingBagLayer(_SingleTable):
             **self._options(),
         )
 
-    def _layout(self) -> Layout:
+    def _options(self) -> Keywords:
         flag(self.include_last_offset, "include_last_offset")
-        return super()._layout()
+        return super()._options()
 
 
 class EmbeddingLayer(_SingleTable):
@@ -179,29 +178,22 @@ class _ManyTables(Layer):
     stacked: bool
 
     def _stacks(self) -> Stacks | None:
-        if not flag(self.stacked, "stacked"):
-            return None
-        return Stacks({name: shape for name, (shape, _) in self._layout().items()})
+        return Stacks(specs.shapes_of(self.tables)) if flag(self.stacked, "stacked") else None
 
-    def _stored(self) -> dict[str, Array]:
-        """The parameters, by name."""
-        self._check_held()
-        stacks = self._stacks()
-        names = stacks.shapes if stacks else map(self._separate_name, self._layout())
-        return {name: self._table(name) for name in names}
-
-    def _places(self) -> tuple[dict[str, AnyArray], Mapping[TableName, Place]]:
+    def _places(self) -> tuple[dict[str, AnyArray], dict[str, Place]]:
         """The checked parameters, and each table's place. A separate table may have grown."""
+        stored = {name: self._table(name) for name in self._used_names()}
         if stacks := self._stacks():
-            return stacks.checked(self._stored()), stacks.places
-        params = {name: as_looked_up(table, name) for name, table in self._stored().items()}
+            return stacks.checked(stored), stacks.places
+        params = {name: as_looked_up(table, name) for name, table in stored.items()}
         places = (Place(name, 0, table.shape[0]) for name, table in params.items())
-        return params, dict(zip(self._layout(), places, strict=True))
+        return params, dict(zip(self.tables, places, strict=True))
 
-    def _tables(self) -> dict[TableName, Array]:
+    def _tables(self) -> dict[str, Array]:
+        stored = {name: self._table(name) for name in self._used_names()}
         if stacks := self._stacks():
-            return stacks.unstack(self._stored())
-        return dict(zip(self._layout(), self._stored().values(), strict=True))
+            return stacks.unstack(stored)
+        return dict(zip(self.tables, stored.values(), strict=True))
 
 
 class MultiEmbeddingLayer(_ManyTables):
@@ -212,12 +204,14 @@ class MultiEmbeddingLayer(_ManyTables):
     def __call__(self, indices: ArrayInput) -> Array:
         """The rows that `indices [..., F]` name, side by side: `[..., sum(embedding_dims)]`."""
         (params, places), options = self._places(), check_options(0, **self._options())
-        return look_up_fields(params, [places[name] for name in self._layout()], indices, options)
+        return look_up_fields(params, [places[name] for name in sorted(places)], indices, options)
 
     @property
     def tables(self) -> Mapping[str, TableSpec]:
         """`{"0000": TableSpec, "0001": ...}` for the fields, as `migrate_tables` takes it."""
-        return {name: TableSpec(*shape) for name, (shape, _) in self._layout().items()}
+        shapes = zip(self.embedding_sizes, cast(Sequence[int], self.embedding_dims), strict=True)
+        names = specs.field_names(len(self.embedding_sizes))
+        return {name: TableSpec(*shape) for name, shape in zip(names, shapes, strict=True)}
 
     @classmethod
     def from_pretrained(cls, embeddings: Sequence[TableInput], **options: object) -> Self:
@@ -247,12 +241,7 @@ class MultiEmbeddingLayer(_ManyTables):
         """The matrix that `from_packed` reads, with zeros below the shorter tables."""
         return initializers.pack([*self._tables().values()])
 
-    def _layout(self) -> Layout:
-        shapes = specs.field_shapes(self.embedding_sizes, self.embedding_dims)
-        names = specs.field_names(len(shapes))
-        return {name: (shape, {}) for name, shape in zip(names, shapes, strict=True)}
-
-    def _separate_name(self, table: TableName) -> str:
+    def _separate_name(self, table: str) -> str:
         return parameter_name(int(table))
 
 
@@ -296,10 +285,3 @@ class CollectionLayer(_ManyTables):
         """
         arrays, table_specs = initializers.specs_of_pretrained(embeddings, tables)
         return cls._from_tables(arrays, table_specs, **options)
-
-    def _layout(self) -> Layout:
-        specs.tables_of_features(self.tables)
-        return {
-            name: ((spec.num_embeddings, spec.features), {"mode": spec.mode})
-            for name, spec in self.tables.items()
-        }

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from jax_embag._layers.stack_layout import stack_rows, wants_huge_pages
 from jax_embag._validation.arrays import as_table, as_tables, describe
 
 Initializer = Function
-# A table's name, or None in a layer with one table.
-TableName = Any
 
 
 def standard_normal(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
@@ -30,7 +28,7 @@ def standard_normal(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
 class Pretrained:
     """Takes the place of `embedding_init` in a layer that starts from these existing tables."""
 
-    def __init__(self, tables: Mapping[TableName, AnyArray]) -> None:
+    def __init__(self, tables: Mapping[str, AnyArray]) -> None:
         self.tables = tables
 
     def __repr__(self) -> str:
@@ -38,7 +36,7 @@ class Pretrained:
 
 
 def pretrained_arguments(
-    tables: Mapping[TableName, AnyArray], options: dict[str, object]
+    tables: Mapping[str, AnyArray], options: dict[str, object]
 ) -> dict[str, object]:
     """Constructor options for a layer that starts from these tables, by default in their type."""
     if "embedding_init" in options:
@@ -52,7 +50,7 @@ def pretrained_arguments(
 class Table(NamedTuple):
     """A table to initialize. Its row `padding` starts as zeros, unless it is pretrained."""
 
-    name: TableName
+    name: str
     shape: Shape
     padding: int | None
 

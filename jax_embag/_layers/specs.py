@@ -19,9 +19,9 @@ COMMON_OPTIONS = ("out_of_range", "forward_mode")
 LOOKUP_OPTIONS = (*ROW_OPTIONS, *COMMON_OPTIONS, "out_dtype")
 
 
-def parameter_name(table: int | str | None) -> str:
-    """The name of one table's parameter. `table` is None in a layer that has only one table."""
-    return SINGLE if table is None else f"{SINGLE}_{table}"
+def parameter_name(table: int | str) -> str:
+    """The parameter that holds one of several separate tables."""
+    return f"{SINGLE}_{table}"
 
 
 def field_names(count: int) -> list[str]:

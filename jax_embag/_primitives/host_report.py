@@ -1,6 +1,6 @@
 """Prints a bad id or offset for the pure-JAX path, as `ffi/common/id_check.cc` does for kernels."""
 
-import dataclasses
+import collections
 import functools
 import sys
 import time
@@ -12,6 +12,8 @@ from jax_embag._base.types import Array, PyTree
 from jax_embag._formats.id_check import Fault
 
 _LINES_A_SECOND = 3
+# The last lines, and when each was printed.
+_printed: collections.deque[tuple[str, float]] = collections.deque(maxlen=_LINES_A_SECOND)
 
 
 def report_from_host(faults: list[dict[str, Fault]], starts: Array, *, for_gradient: bool) -> Array:
@@ -34,17 +36,6 @@ def report_from_host(faults: list[dict[str, Fault]], starts: Array, *, for_gradi
     return one
 
 
-@dataclasses.dataclass
-class _Recent:
-    """The lines that were printed in the current second, to limit their rate."""
-
-    since: float = -np.inf
-    lines: set[str] = dataclasses.field(default_factory=set)
-
-
-_recent = _Recent()
-
-
 def _print_first(for_gradient: bool, faults: list[dict[str, Fault]], starts: Array) -> np.int32:
     faults, starts = jax.device_get((faults, starts))
     i, name, fault = next(
@@ -61,9 +52,8 @@ def _print_first(for_gradient: bool, faults: list[dict[str, Fault]], starts: Arr
         bound = f"must be from {fault.low} to {fault.high}"
     outcome = "The value is NaN, and the gradient is zero." if for_gradient else "It is left out."
     line = f"jax_embag: {name}{position or ''} is {fault.value}, but {bound}. {outcome}"
-    if time.monotonic() - _recent.since >= 1:
-        _recent.since, _recent.lines = time.monotonic(), set()
-    if len(_recent.lines) < _LINES_A_SECOND and line not in _recent.lines:
-        _recent.lines.add(line)
+    recent = [text for text, when in list(_printed) if time.monotonic() - when < 1]
+    if len(recent) < _LINES_A_SECOND and line not in recent:
+        _printed.append((line, time.monotonic()))
         print(line, file=sys.stderr, flush=True)
     return np.int32(1)

@@ -44,11 +44,15 @@ def get(runs: SortedGrad, table: Array, dtype: DType) -> Array:
     """The touched rows as `[R, D]`, with zeros for unused runs."""
     if runs.sharding:
         return _get_on_shards(runs, table, dtype)
-    height = table.shape[0]
-    flat = jnp.reshape(table, (height, math.prod(table.shape[1:])))
+    return get_at(table, ids(runs, table.shape[0]), dtype)
+
+
+def get_at(table: Array, row_ids: Array, dtype: DType) -> Array:
+    """Reads rows of a table of any type, as `[N, D]`. An id past its end gives zeros."""
+    flat = jnp.reshape(table, (table.shape[0], math.prod(table.shape[1:])))
     if flat.dtype not in FLOAT_TYPES:
-        return flat.at[ids(runs, height)].get(mode="fill", fill_value=0).astype(dtype)
-    return pool(BagCSR(ids=ids(runs, height)[:, None], num_rows=height), flat, None, dtype=dtype)
+        return flat.at[row_ids].get(mode="fill", fill_value=0).astype(dtype)
+    return pool(BagCSR(ids=row_ids[:, None], num_rows=table.shape[0]), flat, None, dtype=dtype)
 
 
 def put(runs: SortedGrad, table: Array, rows: Array) -> Array:

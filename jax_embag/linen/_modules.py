@@ -13,7 +13,7 @@ from flax.core import FrozenDict
 from jax_embag._base.types import AnyArray, Array, DTypeLike
 from jax_embag._formats.quantized import QuantizedTable, row_bytes
 from jax_embag._layers import definitions, specs
-from jax_embag._layers.initializers import Initializer, TableName, standard_normal
+from jax_embag._layers.initializers import Initializer, standard_normal
 from jax_embag._layers.specs import TableSpec
 from jax_embag._validation.scalars import as_python_scalar, float_type
 
@@ -43,9 +43,7 @@ class _Module(definitions.Layer, nn.Module):
         super().__post_init__()
 
     @classmethod
-    def _from_tables(
-        cls, arrays: Mapping[TableName, AnyArray], *sizes: object, **options: Any
-    ) -> Self:
+    def _from_tables(cls, arrays: Mapping[str, AnyArray], *sizes: object, **options: Any) -> Self:
         # Build a throwaway module first, so that bad sizes are refused before any table is copied.
         super()._from_tables(arrays, *sizes, **options | {"parent": None})
         # Copy the tables now: the caller may change or donate them before `init` reads them.
@@ -58,7 +56,7 @@ class _Module(definitions.Layer, nn.Module):
         return super()._from_tables(copies, *sizes, **options)
 
     def setup(self) -> None:
-        self._check_held()
+        self._used_names()  # It refuses restored tables that the layer would not read.
         for name, (initialize, shape, dtype) in self._parameters(self.embedding_init).items():
             # Flax traces the initializer of an existing parameter too, only to check its shape.
             if self.has_variable("params", name):

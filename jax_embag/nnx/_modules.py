@@ -10,7 +10,7 @@ from flax.core import FrozenDict
 from jax_embag._base.types import AnyArray, Array, DTypeLike
 from jax_embag._formats.quantized import QuantizedTable
 from jax_embag._layers import definitions, specs
-from jax_embag._layers.initializers import Initializer, TableName, standard_normal
+from jax_embag._layers.initializers import Initializer, standard_normal
 from jax_embag._layers.specs import TableSpec
 from jax_embag._validation.scalars import as_python_scalar
 
@@ -39,7 +39,7 @@ class _Module(definitions.Layer, nnx.Module):
 
     @classmethod
     def _from_tables(
-        cls, arrays: Mapping[TableName, AnyArray], *sizes: object, **options: object
+        cls, arrays: Mapping[str, AnyArray], *sizes: object, **options: object
     ) -> Self:
         return super()._from_tables(arrays, *sizes, **{"rngs": nnx.Rngs(0), **options})
 

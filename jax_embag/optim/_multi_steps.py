@@ -54,9 +54,7 @@ def multi_steps(
         [-2.  0. -2.]
     """
     inner = _checks.as_transformation(tx)
-    count = integer(every_k, "every_k", least=1)
-    if count > _MAX_STEPS:
-        raise ValueError(f"every_k is {count}, but at most {_MAX_STEPS} is supported.")
+    count = integer(every_k, "every_k", least=1, most=_MAX_STEPS)
     max_ids = jax.tree.map(lambda limit: integer(limit, "max_ids", least=1), max_ids)
 
     def init(params: Params) -> optax.MultiStepsState:

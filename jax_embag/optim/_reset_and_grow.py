@@ -11,11 +11,9 @@ import optax
 
 from jax_embag._base import compat, jaxprs
 from jax_embag._base.limits import check_limits
-from jax_embag._base.promotion import FLOAT_TYPES
 from jax_embag._base.types import Array, PyTree
-from jax_embag._formats.bag_csr import BagCSR, kernel_ids
+from jax_embag._formats.bag_csr import kernel_ids
 from jax_embag._primitives.check_ids import reporting_bad_ids
-from jax_embag._primitives.pool import pool
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse import touched_rows
 from jax_embag._validation import known_values
@@ -236,10 +234,8 @@ def _initial_rows(initial: Whole, ids: Array) -> Array:
     """Returns these rows of an array of the initial state, or a scalar if it is constant."""
     if initial.rest is not None:
         return jnp.asarray(initial.rest)
-    single = BagCSR(ids=ids[:, None], num_rows=len(initial.array))
-    if initial.array.dtype not in FLOAT_TYPES:
-        return initial.array[ids]
-    return pool(single, initial.array.reshape(single.num_rows, -1), None, dtype=initial.array.dtype)
+    rows = touched_rows.get_at(initial.array, ids, initial.array.dtype)
+    return rows.reshape(ids.size, *initial.array.shape[1:])
 
 
 def _grown(path: Path, old: Array, initial: Array, height: int | None) -> Array:
