@@ -1,6 +1,11 @@
-"""The variants of the native kernels that this run of the tests can choose between."""
+"""The variants of the native kernels that this run of the tests can choose between.
+
+A user chooses one for a process, with a setting. The tests switch within a process, which takes
+the private names that this file imports.
+"""
 
 import contextlib
+import dataclasses
 
 import jax
 
@@ -35,3 +40,15 @@ def using(variant):
             stack.callback(selection.cpu.select_isa, selection.cpu.active_isa())
             selection.cpu.select_isa(variant)
         yield variant
+
+
+def targets():
+    """The names of the custom calls that the default platform's kernels answer to."""
+    return {*selection.SERVED["cuda" if ON_GPU else "cpu"].targets}
+
+
+def keep_64_bit_ids(monkeypatch):
+    """Stops the narrowing of int64 ids, which only tables of more than 2³¹ rows escape."""
+    for name, platform in selection.SERVED.items():
+        wide = dataclasses.replace(platform, prefers_int32=False)
+        monkeypatch.setitem(selection.SERVED, name, wide)

@@ -1,5 +1,6 @@
 """Inputs and comparisons that several test files use."""
 
+import ctypes.util
 import os
 import re
 import subprocess
@@ -22,6 +23,9 @@ T = np.array([[1, 10], [2, 20], [3, 30], [4, 40], [5, 50]], np.float32)
 
 needs_kernels = pytest.mark.skipif(
     je.backend_info().isa is None, reason="the pure-JAX path is forced"
+)
+no_driver = pytest.mark.skipif(
+    bool(ctypes.util.find_library("cuda")), reason="this system has NVIDIA's driver"
 )
 
 
@@ -135,6 +139,7 @@ def compiled(function, *args, **jit_options):
 
 
 def kernels_called(function, *args):
+    """The names of the kernels in the compiled program. Use it for a cost that no value shows."""
     text = compiled(function, *args).as_text()
     return sorted(re.findall(r'custom_call_target="jax_embag_(?:cuda_)?(\w+)"', text))
 
@@ -144,7 +149,9 @@ def temporary_bytes(function, *args, **jit_options):
 
 
 def run_python(*arguments, cwd=ROOT, **environment):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_EMBAG_", "XLA_"))}
+    """Starts Python as a user would: without our settings, XLA's flags or the compilation cache."""
+    dropped = "JAX_EMBAG_", "XLA_", "JAX_COMPILATION_CACHE_"
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
     inherited["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     return subprocess.run(
         [sys.executable, *arguments],

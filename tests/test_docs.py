@@ -41,6 +41,6 @@ def test_the_version_is_the_packages():
 def test_every_extra_with_flax_has_its_limits():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     extras = project["optional-dependencies"]
-    with_flax = [own for own in extras.values() if any(x.startswith("flax") for x in own)]
+    with_flax = [extra for extra in extras.values() if any(x.startswith("flax") for x in extra)]
     assert len(with_flax) > 1
-    assert all(set(extras["flax"]) <= set(own) for own in with_flax)
+    assert all(set(extras["flax"]) <= set(extra) for extra in with_flax)

@@ -91,7 +91,7 @@ USES = {
     "jit": jax.jit(bags),
     "remat": jax.checkpoint(lambda t, i: jnp.sin(bags(t, i))),
     "vmap": jax.vmap(bags, (None, 0)),
-    "scan": lambda t, i: jax.lax.map(lambda own: bags(t, own), i),
+    "scan": lambda t, i: jax.lax.map(lambda row: bags(t, row), i),
     "cond": lambda t, i: jax.lax.cond(i[0, 0] > 0, bags, lambda *_: FROZEN[:2], t, i),
     "while": in_loop,
     "a predicate": in_predicate,
@@ -111,6 +111,9 @@ def test_outside_jit_ids_that_are_traced_further_in(name):
     check(USES[name], transform=lambda function: function)
 
 
+@pytest.mark.skipif(
+    jax.config.values.get("jax_custom_jvp3", False), reason="JAX then always traces the function"
+)
 def test_outside_jit_a_function_with_its_own_derivative_may_branch_on_values():
     @jax.custom_jvp
     def branching(x, ids):
@@ -217,8 +220,10 @@ def test_any_ids_and_offsets_are_judged_as_in_a_loop(backend, rng, dtype):
 
     def is_fine(ids, offsets):
         ordered = offsets[0] == 0 and offsets[-1] <= len(ids) and (np.diff(offsets) >= 0).all()
-        own = [ids[begin:end] for begin, end in itertools.pairwise(offsets[::2])]
-        return ordered and all(0 <= i < h for x, h in zip(own, heights, strict=True) for i in x)
+        by_table = [ids[begin:end] for begin, end in itertools.pairwise(offsets[::2])]
+        return ordered and all(
+            0 <= i < h for x, h in zip(by_table, heights, strict=True) for i in x
+        )
 
     with jax.enable_x64(dtype == "int64"):
         run, verdicts = jax.jit(je.sparse_value_and_grad(loss)), []

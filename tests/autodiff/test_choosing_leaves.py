@@ -25,8 +25,8 @@ def loss(params):
 
 
 def choice(**tables):
-    own = dict.fromkeys(PARAMS["tables"]) | {"tied": False} | tables
-    return {"tables": own, "head": None, "scale": None}
+    choices = dict.fromkeys(PARAMS["tables"]) | {"tied": False} | tables
+    return {"tables": choices, "head": None, "scale": None}
 
 
 @pytest.mark.parametrize("transform", [jax.jit, lambda function: function], ids=["jit", "eager"])

@@ -108,7 +108,9 @@ def branching(table, ids, factor):
 
 
 @pytest.mark.parametrize(
-    "loss", [scanning, branching, jax.jit(scanning), jax.checkpoint(branching)]
+    "loss",
+    [scanning, branching, jax.jit(scanning), jax.checkpoint(branching)],
+    ids=["scan", "cond", "scan in jit", "cond in remat"],
 )
 def test_outside_jit_control_flow_compiles_once(loss, caplog):
     def gradient(ids, factor):

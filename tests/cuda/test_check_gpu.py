@@ -58,7 +58,7 @@ def test_a_failed_stage_says_why(tmp_path, capsys, program, reasons):
     assert why in capsys.readouterr().out
 
 
-@pytest.mark.skipif(ON_GPU, reason="there is a GPU")
+@pytest.mark.skipif(ON_GPU, reason="this system has a GPU")
 @pytest.mark.parametrize("name", ["tests", "benchmark"])
 def test_a_stage_does_not_fall_back_to_the_cpu(tmp_path, name):
     on_gpu = check_gpu.plan(tmp_path, [], rehearse=False)[name]

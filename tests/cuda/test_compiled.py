@@ -1,7 +1,6 @@
 """What nvcc made of the kernels, from the report and the PTX that `make` keeps."""
 
 import collections
-import ctypes.util
 import functools
 import importlib.metadata
 import os
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import output_of
+from tests.support import no_driver, output_of
 
 REPORT = Path(sys.prefix) / "report"
 pytestmark = pytest.mark.skipif(
@@ -79,7 +78,7 @@ def usage(ptx):
 
 
 def test_no_kernel_of_ours_spills(usage):
-    assert [name for name, own in usage.items() if own.stored or own.loaded] == []
+    assert [name for name, used in usage.items() if used.stored or used.loaded] == []
 
 
 @pytest.mark.parametrize(("name", "shape", "loads"), HOT)
@@ -136,7 +135,7 @@ def test_a_sum_asks_for_four_rows_and_the_next_ids_before_it_uses_a_row(shape):
     ],
 )
 def test_registers_leave_room_for_many_threads(usage, name, threads):
-    (registers,) = (own.registers for kernel, own in usage.items() if f" {name}" in kernel)
+    (registers,) = (used.registers for kernel, used in usage.items() if f" {name}" in kernel)
     assert registers * threads <= 65_536
 
 
@@ -178,7 +177,7 @@ print(je.backend_info().platforms["cuda"], module.__file__)
     )
 
 
-@pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="there is a driver")
+@no_driver
 def test_the_probe_names_a_driver_that_is_too_old(tmp_path):
     source = 'extern "C" int cuDriverGetVersion(int* version) { return *version = 11040, 0; }'
     build = "c++", "-shared", "-x", "c++", "-", "-o", tmp_path / "libcuda.so.1"

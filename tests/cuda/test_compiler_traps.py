@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_embag._base import rounding_noise
-from jax_embag._ffi import selection
+import jax_embag as je
+from tests import kernels
 from tests.cuda import offline
 from tests.primitives.operators import PROGRAMS
 from tests.support import rounded_to
@@ -18,7 +18,7 @@ from tests.support import rounded_to
 def test_the_pure_path_negates_no_integer(name):
     """In a chain of maxima of negated integers, ptxas 13.0 can drop some of the negations."""
     function, operator = PROGRAMS[name]
-    with selection.pure_jax():
+    with kernels.using("jax"):
         text = jax.jit(lambda *args: function(*args)).lower(*operator.operands()).as_text()
     assert "stablehlo." in text
     assert not re.search(r"stablehlo\.(negate|abs) .*[<x]u?i\d+>", text)
@@ -36,8 +36,8 @@ def test_a_rounding_that_is_widened_again_is_kept(dtype, short):
         return bool(re.search(rf"ROOT \S+ = {short}\[3,5\]\S* convert\(", text))
 
     def stochastic(step):
-        old, rows = jnp.ones(step.shape, dtype), jnp.arange(3, dtype=np.uint32)
-        return rounding_noise.add_stochastically(old, step, rows, jnp.uint32(1))
+        tx, param = je.optim.stochastic_rounding(0), jnp.ones(step.shape, dtype)
+        return tx.update(step, tx.init(param), param)
 
     assert not is_kept(lambda x: 3 * x.astype(dtype).astype(np.float32))
     assert is_kept(lambda x: 3 * rounded_to(x, dtype).astype(np.float32))

@@ -1,9 +1,8 @@
 """Programs that are lowered for CUDA call the handlers that the module exports, as they expect."""
 
-import ctypes.util
 import dataclasses
 import functools
-import importlib.util
+import importlib
 import re
 
 import jax
@@ -11,11 +10,11 @@ import pytest
 
 import jax_embag as je
 from jax_embag._ffi import platforms, selection
+from tests import kernels
 from tests.cuda import emulated
-from tests.kernels import CPU_ONLY
 from tests.primitives.operators import PROGRAMS
 from tests.primitives.recording import recording
-from tests.support import assert_trees_close
+from tests.support import assert_trees_close, no_driver
 
 pytestmark = [
     pytest.mark.kernels,
@@ -37,7 +36,7 @@ def for_cuda(name):
 def test_the_program_for_cuda_gives_the_pure_paths_results(name):
     function, operator = PROGRAMS[name]
     got = for_cuda(name)[0].call(*operator.operands())
-    with selection.pure_jax():
+    with kernels.using("jax"):
         assert_trees_close(got, jax.jit(lambda *args: function(*args))(*operator.operands()))
 
 
@@ -46,15 +45,14 @@ def test_the_programs_call_every_handler_and_no_other():
     assert set(re.findall(r"custom_call @(jax_embag\w+)", text)) == {
         *selection.SERVED["cuda"].targets
     }
-    assert (
-        selection.SERVED["cuda"].handlers.keys() == selection.cpu.registrations().keys() - CPU_ONLY
-    )
+    shared_with_the_cpu = selection.cpu.registrations().keys() - kernels.CPU_ONLY
+    assert selection.SERVED["cuda"].handlers.keys() == shared_with_the_cpu
 
 
+@no_driver
 def test_the_module_that_nvcc_built_accepts_each_call_and_reports_the_missing_driver():
     """It checks all its operands and attributes before its first call to CUDA."""
-    if not importlib.util.find_spec("jax_embag._cuda") or ctypes.util.find_library("cuda"):
-        pytest.skip("needs the CUDA module, and no driver")
+    pytest.importorskip("jax_embag._cuda")
     real = emulated.hosted(platforms.of_cuda(importlib.import_module("jax_embag._cuda")))
     for target, handler in real.targets.items():
         jax.ffi.register_ffi_target(f"real_{target}", handler)

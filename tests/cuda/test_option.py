@@ -1,6 +1,5 @@
 """The option JAX_EMBAG_CUDA: which compiler a build asks for, and what CMake does with it."""
 
-import ctypes.util
 import json
 import os
 import shutil
@@ -12,11 +11,10 @@ import cmake
 import pytest
 
 from ffi.cuda import build_host
-from tests.support import ROOT, output_of
+from tests.support import ROOT, no_driver, output_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in driver is Linux's")
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-no_driver = pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="there is a driver")
 TOOLKIT = Path(sys.prefix) / "toolkit"
 
 # A driver that sees one GPU of the compute capability in the variable GPU, or none for 0.

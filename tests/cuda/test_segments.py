@@ -102,6 +102,7 @@ def test_one_id_a_million_times(isa, rng):
     assert_equal(gradient.todense()[:, 0], [0, 0, value, 0])
 
 
+@pytest.mark.kernels
 @pytest.mark.skipif(not kernels.ON_CUDA, reason="the CPU adds in longer chains")
 def test_a_sum_of_millions_stays_accurate():
     ids = jnp.zeros(2**22, np.int32)
@@ -163,8 +164,8 @@ def test_several_tables_of_any_shapes(isa, rng, dtype, widths):
     with x64_for(dtype):
         joined, (gradients,) = _joined_and_gradients(tables, ids, cotangent)
     parts = (np.split(np.asarray(x), np.cumsum(widths)[:-1], 1) for x in (joined, cotangent))
-    for table, own, rows, terms, got in zip(tables, ids.T, *parts, gradients, strict=True):
-        matrix = (own[:, None] == np.arange(len(table))).astype(float)
+    for table, table_ids, rows, terms, got in zip(tables, ids.T, *parts, gradients, strict=True):
+        matrix = (table_ids[:, None] == np.arange(len(table))).astype(float)
         assert_equal(rows, matrix @ table.astype(float))
         assert_rounded_once(got, matrix.T @ terms.astype(float))
 

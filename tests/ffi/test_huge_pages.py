@@ -106,7 +106,7 @@ print(reads() - before)
 def count_from(program, *arguments, **environment):
     mode = Path("/sys/kernel/mm/transparent_hugepage/enabled")
     if not mode.exists() or "[madvise]" not in mode.read_text():
-        pytest.skip("huge pages do not follow advice here")
+        pytest.skip("this system's huge pages do not follow advice")
     output = output_of("-c", PRELUDE + program, *arguments, JAX_PLATFORMS="cpu", **environment)
     if output == "refused\n":
         pytest.skip("this system moves no pages")

@@ -43,7 +43,9 @@ def test_inside_scan_on_several_host_devices():
     got = jax.jit(on_each)(table, *rest)
     for _ in range(3):
         table = workload.rowwise_step(table, *rest)
-    assert [workload.digest(own) for own in np.asarray(got)] == [workload.digest(table)] * mesh.size
+    assert [workload.digest(copy) for copy in np.asarray(got)] == [
+        workload.digest(table)
+    ] * mesh.size
 
 
 @pytest.mark.cpu_kernels

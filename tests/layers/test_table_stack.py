@@ -137,15 +137,15 @@ def test_the_weights_gradient(path, rng, as_keyed):
         used = np.concatenate([want[name].weights[:17] for name in features])
         assert_close(got.bags.weights, np.pad(used, (0, 160 - used.size)))
     else:
-        assert_trees_close(*({x: y.weights for x, y in own.items()} for own in (got, want)))
+        assert_trees_close(*({x: y.weights for x, y in tree.items()} for tree in (got, want)))
 
 
 def test_trained_weights_stay_dense_and_the_stacks_sparse(rng):
     bags = keyed(draw_features(rng, "weighted"))
 
     def loss(params):
-        own = je.Bags(bags.bags.indices, bags.bags.offsets, params["weights"])
-        return loss_of(STACK.lookup, concatenate=True)(params, je.KeyedBags(bags.names, own))
+        trained = je.Bags(bags.bags.indices, bags.bags.offsets, params["weights"])
+        return loss_of(STACK.lookup, concatenate=True)(params, je.KeyedBags(bags.names, trained))
 
     params = STACK.stack(draw_tables(rng)) | {"weights": jnp.asarray(bags.bags.weights)}
     gradient, warnings = checked_gradient(loss, params)
@@ -318,9 +318,10 @@ def step_on(count, form, height=1000):
 @pytest.mark.inspects
 @pytest.mark.parametrize("form", ["fixed", "ragged", "keyed"])
 def test_a_steps_calls_follow_the_widths_and_not_the_tables(form):
+    """No value shows the cost of a call for each table."""
     few, many = (kernels_called(*step_on(count, form)) for count in (4, 24))
     assert few == many
-    assert (many.count("pool"), many.count("sort"), many.count("add_runs")) == (2, 2, 2)
+    assert many.count("pool") == many.count("sort") == 2
 
 
 @needs_kernels

@@ -96,11 +96,13 @@ def test_multi_embedding_against_the_oracle(backend, rng, dtypes, options, resul
         out, gradients = with_gradient(je.multi_embedding, tables, ids, cotangent, **options)
     assert out.dtype == jnp.dtype(result)
     column = 0
-    for table, own_ids, gradient in zip(tables, ids.T, gradients, strict=True):
-        own = np.s_[:, column : column + table.shape[1]]
+    for table, field_ids, gradient in zip(tables, ids.T, gradients, strict=True):
+        columns = np.s_[:, column : column + table.shape[1]]
         rule = options.get("out_of_range", "error")
-        want, want_gradient = oracle.embedding(table, own_ids, cotangent[own], out_of_range=rule)
-        assert_equal(out[own], want)
+        want, want_gradient = oracle.embedding(
+            table, field_ids, cotangent[columns], out_of_range=rule
+        )
+        assert_equal(out[columns], want)
         assert gradient.dtype == table.dtype
         assert_equal(gradient, want_gradient.astype(table.dtype))
         column += table.shape[1]
@@ -115,12 +117,21 @@ def test_multi_embedding_shapes(path):
 
 
 @needs_kernels
-def test_several_tables_are_one_call_each_way():
+def test_more_tables_take_no_more_calls():
+    """No value shows the cost of a call for each table."""
+
+    def loss(tables):
+        return (je.multi_embedding(tables, [[1] * len(tables)]) ** 2).sum()
+
+    few, many = (kernels_called(jax.grad(loss), [T] * count) for count in (3, 9))
+    assert few == many != []
+
+
+def test_one_table_may_serve_several_fields():
     def loss(first, second):
         return (je.multi_embedding([first, second, second], [[0, 1, 1]]) ** 2).sum()
 
-    assert kernels_called(jax.grad(loss, (0, 1)), T, T) == ["multi_take", "multi_take_transpose"]
-    assert kernels_called(jax.grad(loss), T, T).count("pool_transpose") == 1
+    assert_equal(jax.grad(loss)(T, T)[0], [2, 20])
     assert_equal(jax.grad(loss, 1)(T, T)[1], [8, 80])
 
 

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_embag as je
-from jax_embag._ffi import selection
-from tests import oracle
+from tests import kernels, oracle
 from tests.ops import strategies
 from tests.serving.support import BITS, exact_table
 from tests.support import MODES, assert_close, assert_equal, needs_kernels, rounded_to, x64_for
@@ -23,7 +22,7 @@ def on_both_paths(function, cases):
     """Gives each case with its results on the kernels, and then with those of the pure path."""
     with x64_for(*(x.dtype for x in jax.tree.leaves(cases[0]))):
         native = [*map(jax.jit(lambda case: function(*case)), cases)]
-        with selection.pure_jax():
+        with kernels.using("jax"):
             pure = [*map(jax.jit(lambda case: function(*case)), cases)]
     return zip(cases * 2, jax.device_get(native + pure), strict=True)
 
@@ -137,9 +136,11 @@ def test_a_keyed_batch_in_a_stack(program):
         for f, (table, cotangent, mode) in enumerate(zip(tables, cotangents, modes, strict=True)):
             want = np.full(cotangent.shape, np.nan), np.zeros(table.shape)
             if starts:
-                own = starts[f * len(cotangent) :][: len(cotangent) + 1]
+                offsets_of_feature = starts[f * len(cotangent) :][: len(cotangent) + 1]
                 used = None if mode == "max" else weights
-                want = oracle.embedding_bag(table, ids, own, cotangent, used, mode=mode, **options)
+                want = oracle.embedding_bag(
+                    table, ids, offsets_of_feature, cotangent, used, mode=mode, **options
+                )
             assert_agrees(got[0][names[f]], want[0])
             assert_agrees(got[1][names[f]], want[1])
 

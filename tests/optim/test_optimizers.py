@@ -139,7 +139,8 @@ def plain_rowwise(rate, start, eps):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        pytest.param(optim.sgd(0.1), optax.sgd(0.1), id="sgd"),
+        # At a rate of 0.1, unclipped steps overshoot, and each magnifies the last one's roundings.
+        pytest.param(optim.sgd(0.01), optax.sgd(0.01), id="sgd"),
         pytest.param(optim.adagrad(0.1, 0.2, 0.01), optax.adagrad(0.1, 0.2, 0.01), id="adagrad"),
         pytest.param(optim.wngrad(0.5, 2.0), optim.wngrad(0.5, 2.0), id="wngrad"),
         pytest.param(

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jax_embag as je
-from jax_embag._ffi import selection
+from tests import kernels
 from tests.sparse.support import make_step
 from tests.support import assert_equal
 
@@ -145,7 +145,7 @@ def test_exact_and_special_values_stay(dtype, sparse, path):
 def test_every_back_end_draws_the_same_bits(dtype, isa, rng):
     table, step = jnp.asarray(rng.standard_normal((40, 95)), dtype), rng.normal(0, 0.01, (40, 95))
     got = rounded(table, step)
-    with selection.pure_jax():
+    with kernels.using("jax"):
         assert_equal(got, rounded(table, step))
     assert_equal(got, rounded(table, step, sparse=False))
 

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import jax_embag as je
-from jax_embag._primitives import bag_kernel
 from tests.cuda import emulated
-from tests.kernels import ON_CUDA
+from tests.kernels import ON_CUDA, keep_64_bit_ids
 from tests.support import (
     FLOATS,
     MODES,
@@ -50,7 +49,7 @@ def test_every_width(isa, rng, width):
 
 @pytest.mark.parametrize("width", [1, 7, 43])
 def test_the_kernels_for_tables_that_need_64_bit_ids(isa, rng, x64, monkeypatch, width):
-    monkeypatch.setattr(bag_kernel, "_native_ids", lambda _, bags: bags.ids)
+    keep_64_bit_ids(monkeypatch)
     table, cotangent = small_integers(rng, (2, 11, width))
     ids = np.append(rng.integers(11, size=30), 2**32 + 1)
     for mode in ("max", "sum"):

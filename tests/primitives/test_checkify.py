@@ -4,9 +4,8 @@ import pytest
 from jax.experimental import checkify
 
 import jax_embag as je
-from jax_embag._primitives import guard
 from tests.primitives.operators import OPERATORS, each
-from tests.support import T, assert_trees_close
+from tests.support import T, assert_trees_close, output_of
 
 CHECKED = {name: op for name, op in OPERATORS.items() if {"ids", "pairs"} & set(op.integers)}
 
@@ -68,7 +67,18 @@ def test_a_bad_id_inside_scan():
     assert got.startswith("indices[0] is 8")
 
 
-def test_a_jax_without_the_rule_table_still_reports(monkeypatch):
-    monkeypatch.setattr(guard, "_checkify_runs_guards", lambda: False)
-    table = np.ones((123, 1), np.float32)  # a shape that no other test has traced
-    assert "is 123" in message(lambda ids: je.embedding(table, ids), np.array([123]))
+# It stands for a release of JAX whose private table of rules no longer takes ours.
+WITHOUT_THE_RULE_TABLE = """
+import types, jax, numpy as np
+from jax._src import checkify as private
+from jax.experimental import checkify
+private.error_checks = types.MappingProxyType(private.error_checks)
+
+import jax_embag as je
+lookup = checkify.checkify(lambda ids: je.embedding(np.ones((5, 1), "float32"), ids))
+print(jax.jit(lookup)(np.array([123]))[0].get())
+"""
+
+
+def test_a_jax_without_the_rule_table_still_reports():
+    assert "indices[0] is 123" in output_of("-c", WITHOUT_THE_RULE_TABLE)

@@ -1,7 +1,7 @@
 import jax
 
 import jax_embag as je
-from jax_embag._ffi import selection
+from tests import kernels
 from tests.primitives.operators import OPERATORS, each
 from tests.primitives.recording import recording
 from tests.support import T, assert_trees_close, needs_kernels
@@ -27,7 +27,7 @@ def test_the_programs_are_well_typed_and_leak_no_tracers(operator):
 def test_a_compiled_program_is_not_reused_for_the_other_path():
     lookup = jax.jit(lambda table: je.embedding_bag(table, [[0, 1]]))
     with recording() as calls:
-        with selection.pure_jax():
+        with kernels.using("jax"):
             lookup(T)
         assert calls == []
         lookup(T)

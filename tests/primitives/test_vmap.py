@@ -56,9 +56,9 @@ def test_the_gradient_of_a_mapped_function(path, operator):
             return jax.vmap(operator.loss, axes_of(mapped))(*args).sum()
 
         got = jax.jit(jax.grad(total, operator.trained))(*batch_of(loop, mapped))
-        each_own = zip(stacked([single(*x) for x in loop]), mapped, strict=False)
+        per_element = zip(stacked([single(*x) for x in loop]), mapped, strict=False)
         assert_trees_close(
-            got, tuple(np.moveaxis(g, 0, -1) if m else g.sum(0) for g, m in each_own)
+            got, tuple(np.moveaxis(g, 0, -1) if m else g.sum(0) for g, m in per_element)
         )
 
 

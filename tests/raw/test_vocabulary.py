@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_embag as je
-from jax_embag._ffi import selection
+from tests import kernels
 from tests.raw.support import colliding_keys
 from tests.sharding.support import Placement
 from tests.support import assert_equal, compiled, kernels_called, needs_kernels
@@ -79,7 +79,7 @@ def test_the_pure_path_leaves_the_same_bits(num_rows, min_count, evict, rng):
         return jax.device_get(jax.tree.leaves(results))
 
     native = run()
-    with selection.pure_jax():
+    with kernels.using("jax"):
         assert all(map(np.array_equal, native, run()))
 
 
@@ -279,6 +279,8 @@ def test_vmap_and_scan(path):
 @needs_kernels
 @pytest.mark.cpu_kernels
 def test_the_kernels_serve_a_mapped_lookup():
+    """The pure-JAX path gives the same values, so only the program shows a fall back to it."""
+
     def both(vocabulary, raw):
         return jax.vmap(vocabulary.insert(raw)[0].lookup)(raw)
 

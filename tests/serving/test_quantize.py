@@ -125,22 +125,37 @@ def test_bytes_decode_and_survive_both_layouts(bits, width, rng):
     assert je.quantize(floats[:0], bits).dequantize().shape == (0, width)
 
 
+def test_a_rows_fit_does_not_depend_on_its_block(rng):
+    table = rng.normal(size=(300, 500)).astype(np.float32)
+    assert_equal(je.quantize(table[-2:], 4).to_packed(), je.quantize(table, 4).to_packed()[-2:])
+
+
 def test_any_way_to_hold_a_table_of_several_blocks(rng, tmp_path):
+    def quantize(table):
+        return je.quantize(table, 4, refine=False)  # The fit sees only a block's float32 copy.
+
     table = rng.normal(size=(1100, 500)).astype(jnp.bfloat16)
     floats = table.astype(np.float32)
-    want = je.quantize(floats, 4)
-    assert_equal(je.quantize(floats[-2:], 4).to_packed(), want.to_packed()[-2:])
+    want = quantize(floats)
     np.save(tmp_path / "table.npy", floats)
     changed = np.load(tmp_path / "table.npy", mmap_mode="c")
     changed[:] = floats[::-1]  # These pages are not the file's, and must not be dropped.
     mapped = np.load(tmp_path / "table.npy", mmap_mode="r")
     for held in table, jnp.asarray(table), floats.astype(float, order="F"), mapped, changed[::-1]:
-        assert_equal(je.quantize(held, 4).to_packed(), want.to_packed())
-    constant = jnp.asarray(table)
-    assert_equal(jax.jit(lambda: je.quantize(constant, 4))().to_packed(), want.to_packed())
+        assert_equal(quantize(held).to_packed(), want.to_packed())
+
+
+def test_a_constant_is_quantized_under_jit(rng):
+    constant = jnp.asarray(rng.normal(size=(300, 500)), jnp.bfloat16)
+    got = jax.jit(lambda: je.quantize(constant, 4))()
+    assert_equal(got.to_packed(), je.quantize(constant, 4).to_packed())
+
+
+def test_a_pytorch_table_of_several_blocks(rng):
     torch = pytest.importorskip("torch")
+    floats = rng.normal(size=(1100, 500)).astype(jnp.bfloat16).astype(np.float32)
     tensor = torch.tensor(floats, dtype=torch.bfloat16, requires_grad=True)
-    assert_equal(je.quantize(tensor, 4).to_packed(), want.to_packed())
+    assert_equal(*(je.quantize(x, 4, refine=False).to_packed() for x in (tensor, floats)))
 
 
 @pytest.mark.parametrize("layout", ["batch", "rows", "rows and columns"])
@@ -192,6 +207,9 @@ def test_bad_input_says_why(call, message):
 @pytest.mark.cpu_kernels
 @pytest.mark.parametrize("width", [3, 64, 1000])
 def test_the_fit_needs_little_temporary_memory(width):
-    """Each thread of XLA's pool may keep that much, and a large machine has hundreds."""
+    """Each thread of XLA's pool may keep that much, and a large machine has hundreds.
+
+    `quantize` runs on the host and cannot be lowered, so this compiles its private program.
+    """
     rows = np.zeros((2**17 // width, width), np.float32)
     assert temporary_bytes(lambda rows: fit_grid(rows, 4), rows) < 2**18

@@ -49,8 +49,8 @@ def test_each_element_of_a_sharded_vmap_has_its_own_verdict(path):
 
 
 def in_a_loop_and_a_branch(table, ids):
-    def one(own):
-        return jax.lax.cond(own[0] >= 0, loss, lambda _, own: 0.0 * own[0], table, own)
+    def one(row):
+        return jax.lax.cond(row[0] >= 0, loss, lambda _, row: 0.0 * row[0], table, row)
 
     return jax.lax.map(one, ids).sum()
 

@@ -59,11 +59,7 @@ def test_the_bytes_exchanged_are_the_manuals(name, devices):
     )
     place, tx = Placement(layout, "explicit", (x, y)), optim.rowwise_adagrad(0.1)
     sizes = {"N": BAGS * LENGTH, "B": BAGS, "D": WIDTH, "V": rows, "X": x, "Y": y}
-    formula = FORMULAS[name]
-    shares_an_axis = layout in ("batch and rows on one axis", "batch, rows and columns")
-    if shares_an_axis and jax.__version_info__ >= (0, 11):
-        formula += " + 4*N"  # as the manual notes
-    assert exchange_of(loss_in("sum"), tx, place, *zeros(rows)) == eval(formula, sizes)
+    assert exchange_of(loss_in("sum"), tx, place, *zeros(rows)) == eval(FORMULAS[name], sizes)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

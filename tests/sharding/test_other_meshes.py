@@ -10,19 +10,13 @@ import pytest
 from jax.sharding import AxisType
 
 import jax_embag as je
-from jax_embag._sharding import layout
 from tests.sharding.support import Placement, copies, largest_buffer
 from tests.sparse.support import make_step
-from tests.support import assert_close, assert_trees_close, needs_kernels
+from tests.support import assert_close, assert_trees_close, needs_kernels, output_of
 
 pytestmark = [needs_kernels, pytest.mark.cpu_kernels]
 TABLE = np.random.default_rng(0).standard_normal((10_000, 8), "f4")
 IDS = np.random.default_rng(0).integers(0, 5000, (8, 3), "i4")
-
-
-@pytest.fixture(autouse=True)
-def not_yet_warned():
-    layout._warned.clear()
 
 
 def loss(table, ids):
@@ -51,8 +45,7 @@ def mixed_mesh():
     return jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("x", "y"), axis_types=kinds)
 
 
-@pytest.mark.parametrize("case", ["computed table", "two tables of one shape", "mixed axes"])
-def test_an_unknown_sharding_warns_once_and_gives_the_same_result(case):
+def check_an_unknown_sharding(case):
     mesh = mixed_mesh() if case == "mixed axes" else Placement("rows", "auto").mesh
     table = jax.device_put(TABLE, jax.NamedSharding(mesh, jax.P("x")))
     other = jax.device_put(TABLE, jax.NamedSharding(mesh, jax.P(None, "x")))
@@ -68,6 +61,13 @@ def test_an_unknown_sharding_warns_once_and_gives_the_same_result(case):
     (warning,) = caught
     assert "axis_types=(jax.sharding.AxisType.Explicit,)" in str(warning.message)
     assert_close(got, lookups(TABLE, TABLE))
+
+
+@pytest.mark.parametrize("case", ["computed table", "two tables of one shape", "mixed axes"])
+def test_an_unknown_sharding_warns_once_and_gives_the_same_result(case):
+    """A process gets the warning only once, so each case has a new process."""
+    code = f"from {__name__} import *; check_an_unknown_sharding({case!r})"
+    output_of("-c", code, JAX_NUM_CPU_DEVICES="8")
 
 
 @pytest.mark.parametrize(

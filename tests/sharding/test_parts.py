@@ -58,7 +58,7 @@ def test_each_part_has_its_own_offsets():
 
 
 def test_parts_packed_apart_are_the_parts_packed_together():
-    halves = [je.pack_bags(own, shards=2, capacity=6) for own in (LISTS[:4], LISTS[4:])]
+    halves = [je.pack_bags(half, shards=2, capacity=6) for half in (LISTS[:4], LISTS[4:])]
     joined = jax.tree.map(lambda *xs: np.concatenate(xs), *halves)
     jax.tree.map(assert_equal, joined, je.pack_bags(LISTS, shards=4, capacity=6))
 
@@ -230,7 +230,7 @@ def test_raw_ids(layout, kind, shards):
 
     def by_feature(keyed):
         ids, offsets = (np.atleast_2d(x) for x in (keyed.bags.indices, keyed.bags.offsets))
-        bags = [np.split(x, own)[1:-1] for x, own in zip(ids, offsets, strict=True)]
+        bags = [np.split(x, cuts)[1:-1] for x, cuts in zip(ids, offsets, strict=True)]
         return [
             [y.tolist() for x in bags for y in x[i * len(x) // 2 :][: len(x) // 2]] for i in (0, 1)
         ]

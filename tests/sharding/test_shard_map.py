@@ -61,8 +61,8 @@ def test_the_gradient_outside(table, ids, kind, check_vma):
 
 
 def test_the_whole_step_inside(table, ids):
-    own = make_step(lambda table, ids: jax.lax.psum(loss(table, ids), "x"), TX)
-    step = jax.shard_map(own, in_specs=(P(), P(), P("x")), out_specs=P())
+    local_step = make_step(lambda table, ids: jax.lax.psum(loss(table, ids), "x"), TX)
+    step = jax.shard_map(local_step, in_specs=(P(), P(), P("x")), out_specs=P())
     checked_step(step, Placement("batch", "explicit"), table, ids, one_step(table, ids))
 
 
@@ -70,8 +70,8 @@ def test_the_whole_step_inside(table, ids):
 def test_rows_that_the_user_splits(table, ids, kind):
     @jax.shard_map(in_specs=(P("y"), P("x")), out_specs=P())
     def total(rows, ids):
-        own = ids - jax.lax.axis_index("y") * len(rows)
-        part = je.embedding_bag(rows, own, mode="sum", out_of_range="skip")
+        local_ids = ids - jax.lax.axis_index("y") * len(rows)
+        part = je.embedding_bag(rows, local_ids, mode="sum", out_of_range="skip")
         return jax.lax.psum(jnp.sin(jax.lax.psum(part, "y")).sum(), "x")
 
     place = Placement("batch and rows on two axes", kind)
@@ -105,13 +105,13 @@ def test_ragged_bags_for_each_device(table, rng, mode):
 
 
 def test_devices_that_take_different_branches(table, ids):
-    def own(table, ids, cast):
+    def on_device(table, ids, cast):
         table = jax.lax.pcast(table, "x", to="varying") if cast else table
         branches = lambda: loss(table, ids), lambda: 2 * loss(table, ids[:, :2])
         return jax.lax.psum(jax.lax.cond(jax.lax.axis_index("x") < 2, *branches), "x")
 
     def gradient(cast):
-        body = functools.partial(own, cast=cast)
+        body = functools.partial(on_device, cast=cast)
         return je.sparse_grad(jax.shard_map(body, in_specs=(P(), P("x")), out_specs=P()))
 
     place = Placement("batch", "explicit")

@@ -47,7 +47,9 @@ def loss(table, ids):
 def step(tables, states, ids):
     """Each optimizer has its own table, so that one program serves them all."""
     steps = [make_step(loss, tx) for tx in OPTIMIZERS.values()]
-    new = [own(table, state, ids) for own, table, state in zip(steps, tables, states, strict=True)]
+    new = [
+        apply(table, state, ids) for apply, table, state in zip(steps, tables, states, strict=True)
+    ]
     return tuple(map(list, zip(*new, strict=True)))
 
 
@@ -116,12 +118,12 @@ def test_stochastic_rounding_on_shards(kind):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_step_without_jit_compiles_once(name, caplog):
     (table, batches), place = operands(), Placement("batch, rows and columns", "explicit")
-    own = make_step(loss, tx := OPTIMIZERS[name])
+    step = make_step(loss, tx := OPTIMIZERS[name])
     with jax.set_mesh(place.mesh):
-        trained = own(placed := place.table(table), tx.init(placed), place.batch(batches[0]))
-        own(*trained, place.batch(batches[0]))  # `init` may have placed a scalar otherwise.
+        trained = step(placed := place.table(table), tx.init(placed), place.batch(batches[0]))
+        step(*trained, place.batch(batches[0]))  # `init` may have placed a scalar otherwise.
         with jax.log_compiles():
-            trained = own(*trained, place.batch(batches[1]))
+            trained = step(*trained, place.batch(batches[1]))
     assert not [x.message for x in caplog.records if "Compiling" in x.message]
     assert_close(trained[0], on_one_device()[0][list(OPTIMIZERS).index(name)])
 
@@ -180,8 +182,8 @@ def test_per_example_gradients_of_a_sharded_batch():
 def test_an_eager_step_with_decay_needs_no_mesh_to_be_set(spec):
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
     table, ids = (
-        jax.device_put(x, jax.NamedSharding(mesh, own))
-        for x, own in ((np.ones((4, 1), "f"), spec), (np.array([[1], [2]]), jax.P()))
+        jax.device_put(x, jax.NamedSharding(mesh, axes))
+        for x, axes in ((np.ones((4, 1), "f"), spec), (np.array([[1], [2]]), jax.P()))
     )
     tx = je.optim.sgd(0.5, weight_decay=0.5)
     gradient = je.sparse_grad(lambda t: je.embedding_bag(t, ids).sum())(table)

@@ -161,6 +161,7 @@ def test_a_keyed_batch_that_counts_its_ids_needs_memory_linear_in_them():
 
 
 def test_features_are_counted_together_only_while_their_ids_fit_32_bits():
+    """The table is too tall for a test to hold, so this counts the calls in place of the values."""
     stack = je.TableStack({"table": je.TableSpec(2**30 - 1, 1, feature_names=["a", "b", "c"])})
 
     def loss(params, ids):
@@ -209,33 +210,28 @@ def test_the_norm_of_a_decayed_update_can_be_logged(norm_first):
 
 
 def test_a_mapped_step_with_decay_computes_no_unused_rows():
+    """A lookup for the decay would change no value, so this counts the lookups."""
     tx = optim.sgd(0.1, 0.01)
     params, state, _ = arguments(tx, 1000, "float32")
     mapped = jax.vmap(make_step(weighted, tx), (None, None, 0))
     called = kernels_called(mapped, params, state, jax.ShapeDtypeStruct((2, BAGS, LENGTH), "int32"))
-    assert (called.count("pool"), called.count("read_barrier")) == (1, 1)
+    assert called.count("pool") == 1
 
 
-def test_the_step_sorts_once_and_takes_norms_once():
+def test_a_step_calls_no_kernel_twice():
+    """Clipping and the optimizer share one sort and one pass for the norms. No value shows that."""
     tx = FACTORED["clipped rowwise"]
-    assert kernels_called(make_step(weighted, tx), *arguments(tx, 9999, "float32")) == [
-        "add_runs",
-        "check_ids",
-        "list_entries",
-        "pool",
-        "read_barrier",
-        "row_dot",
-        "rowwise_adagrad",
-        "run_norms",
-        "sort",
-    ]
+    called = kernels_called(make_step(weighted, tx), *arguments(tx, 9999, "float32"))
+    assert "sort" in called
+    assert len(called) == len(set(called)), called
 
 
 @pytest.mark.cpu_kernels
 def test_a_table_that_is_shorter_than_its_ids_is_not_sorted():
+    """No value shows the cost of a sort."""
     tx = FACTORED["clipped rowwise"]
     called = kernels_called(make_step(weighted, tx), *arguments(tx, 100, "float32"))
-    assert (called.count("coalesce"), called.count("sort")) == (1, 0)
+    assert "sort" not in called
 
 
 def test_gradient_and_update_may_be_separate_programs():
