@@ -6,13 +6,16 @@ CXX_SOURCES := $(shell find ffi -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -
 CXX_TESTS := $(shell find tests -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 NATIVE_TESTS := $(filter tests/native/%,$(CXX_TESTS))
 XDIST := --numprocesses auto --maxprocesses 8 --dist loadfile
-# These start processes or compilers.
-SLOW_TESTS := cuda ffi native sharding/test_dlrm.py
+# These start many processes.
+SLOW_TESTS := ffi sharding/test_dlrm.py
 TESTING := $(VENV)/with-flax $(VENV)/with-test $(VENV)/built
 PYTEST := $(BIN)/python -m pytest $(XDIST)
 
 # With ccache, the sanitizers' builds and a build after `make clean` reuse what has been compiled.
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+
+# XLA's compiled programs are kept between workers and between runs.
+test quick test-newest test-emulated: export JAX_COMPILATION_CACHE_DIR ?= $(abspath $(VENV))/xla-cache
 
 .PHONY: demo test quick test-install test-newest test-sanitized test-portable
 .PHONY: test-emulated test-gpu-compiler check-gpu test-gpu bench bench-gpu gpu docs lint format clean
@@ -23,22 +26,18 @@ demo: $(VENV)/with-examples $(VENV)/built
 test: $(TESTING)
 	$(PYTEST) $(ARGS)
 
-# One case of most tests, for use while working. XLA's compiled programs are kept between runs.
+# One case of most tests, for use while working.
 quick: $(TESTING)
-	JAX_COMPILATION_CACHE_DIR=$(VENV)/xla-cache JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
-	  $(PYTEST) --sample -m 'not hypothesis' $(SLOW_TESTS:%=--ignore tests/%) $(ARGS)
+	$(PYTEST) --sample $(SLOW_TESTS:%=--ignore tests/%) $(ARGS)
 
 # Installs into clean environments outside the checkout, and runs the README's example there.
 test-install: $(VENV)/with-test
 	for route in sdist wheel git; do $(BIN)/python -m tests.install $$route || exit; done
 
-# Installs as a user does, with the newest versions that NEWEST_PYTHON gets. Flax can hold JAX back,
-# so the tests run without it, and those that need it run again beside it.
-FLAX_TESTS := $(shell grep -rl 'importorskip..flax' tests --include '*.py')
+# Installs a wheel as a user does, with the newest releases that NEWEST_PYTHON gets, and tests it.
 test-newest: $(VENV)/with-test
-	$(BIN)/python -m tests.install wheel --python $(NEWEST_PYTHON) --pytest $(XDIST) $(ARGS) tests
-	$(BIN)/python -m tests.install wheel --python $(NEWEST_PYTHON) --extra examples --pytest $(XDIST) \
-	  $(ARGS) --pyargs jax_embag $(FLAX_TESTS)
+	$(BIN)/python -m tests.newest --python $(NEWEST_PYTHON) --record $(VENV)/passed-newest.txt \
+	  $(XDIST) $(ARGS)
 
 # The CPU kernels without Python, built in each way that tests/native/Makefile lists.
 test-sanitized: WAYS := address thread

@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 
@@ -12,6 +13,8 @@ os.environ.setdefault(
 )
 # Several processes share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Where the Makefile names a compilation cache, it must take the tiny programs too.
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 # On a GPU, float32 products would otherwise round their operands to fewer bits.
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
@@ -21,8 +24,12 @@ import numpy as np
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)  # for meshes, and before anything asks for a device
+# Writing pytest's deep stack into each operation, and searching JAX's caches for garbage, took 5%
+# and 8% of the time of tests whose programs were cached.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(50_000)
 
-from tests import kernels  # noqa: E402
+from tests import kernels, ledger  # noqa: E402
 from tests.cuda import emulated  # noqa: E402
 
 # The same examples on every run. `--hypothesis-profile long` draws many more, and new ones.
@@ -42,17 +49,15 @@ PURE = [] if emulated.LIBRARY else [pytest.param("jax", marks=pytest.mark.pure)]
 
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="run the tests that need 20 GB")
-    parser.addoption("--sample", action="store_true", help="run one case of each test on each path")
+    ledger.add_options(parser)
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(ledger.Ledger(config))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("sample"):
-        firsts = {
-            (item.nodeid.partition("[")[0], bool(item.get_closest_marker("pure"))): item
-            for item in reversed(items)
-        }
-        items[:] = filter(set(firsts.values()).__contains__, list(items))
     for item in items:
         if item.get_closest_marker("large") and not config.getoption("large"):
             item.add_marker(pytest.mark.skip(reason="needs --large"))
