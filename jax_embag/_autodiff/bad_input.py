@@ -75,11 +75,10 @@ class Findings:
         Such a call must not be rewritten, so a copy runs beside it, of which XLA keeps only what
         computes the ids. The copy omits equations without results, so that a print happens once.
         """
-        for jaxpr, consts in map(compat.open_jaxpr, compat.inner_jaxprs(eqn)):
-            if len(jaxpr.invars) == len(operands):
-                silent = jaxpr.replace(eqns=[x for x in jaxpr.eqns if x.outvars])
-                self.flags.append(_run(ClosedJaxpr(silent, consts), operands)[1])
-                return
+        if (body := traversal.body_of_opaque_call(eqn)) is not None:
+            jaxpr, consts = compat.open_jaxpr(body)
+            silent = jaxpr.replace(eqns=[x for x in jaxpr.eqns if x.outvars])
+            self.flags.append(_run(ClosedJaxpr(silent, consts), operands)[1])
 
 
 def _run(program: Program, inputs: Arrays) -> tuple[Arrays, Array]:

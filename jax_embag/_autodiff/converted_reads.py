@@ -1,6 +1,7 @@
 """Runs a lookup in `table.astype(dtype)` by converting only the rows that it reads."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,6 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jax_embag._base import jaxprs
-from jax_embag._base.compat import type_of_atom
 from jax_embag._base.types import Array, Arrays, DType, PyTree
 from jax_embag._formats.bag_csr import BAD_ID, NO_ROW, BagCSR
 from jax_embag._primitives.bag_kernel import BagKernel
@@ -37,20 +37,25 @@ def table_positions(eqn: JaxprEqn) -> Sequence[int]:
     return positions[:1] if eqn.primitive.name in _GATHERS else ()
 
 
-def look_up(eqn: JaxprEqn, operands: Arrays) -> Arrays:
-    """Runs a lookup's equation, whose tables may have other types than it was traced with."""
-    traced = {k: type_of_atom(eqn.invars[k]).dtype for k in table_positions(eqn)}
-    dtype = next((x for k, x in traced.items() if x != operands[k].dtype), None)
-    if dtype is None:
+def look_up(eqn: JaxprEqn, operands: list[Array], casts: Mapping[int, Sequence[DType]]) -> Arrays:
+    """Runs a lookup as if each operand k had been converted to each type of `casts[k]` in turn."""
+    if not (dtypes := max(casts.values(), key=len)):
         return jaxprs.rebind(eqn, operands)
     if eqn.primitive.name in _GATHERS:
-        return [_gathered(dtype, eqn, operands)]
+        return [_gathered(dtypes, eqn, operands)]
     params = dict(eqn.params)
-    operands = params.pop("tree").unflatten(operands)
+    unflatten = params.pop("tree").unflatten
     if kernel := _bag_kernel(eqn):
-        return jax.tree.leaves(kernel(*_converted(dtype, *operands), **params))
-    params["dtype"] = _read_as(dtype, *operands[1:])
-    return [multi_take(*operands, **params).astype(dtype)]
+        return jax.tree.leaves(kernel(*_converted(dtypes, *unflatten(operands)), **params))
+    for k, of_table in casts.items():  # The tables share only their last type.
+        operands[k] = _cast(operands[k], of_table[:-1])
+    ids, *tables = unflatten(operands)
+    params["dtype"] = _read_as(dtypes[-1], *tables)
+    return [multi_take(ids, *tables, **params).astype(dtypes[-1])]
+
+
+def _cast(x: Array, dtypes: Sequence[DType]) -> Array:
+    return functools.reduce(jnp.astype, dtypes, x)
 
 
 def _read_as(dtype: DType, *tables: Array) -> DType:
@@ -58,26 +63,26 @@ def _read_as(dtype: DType, *tables: Array) -> DType:
     return np.dtype(np.float64) if any(x.dtype == np.float64 for x in tables) else dtype
 
 
-def _gathered(dtype: DType, eqn: JaxprEqn, operands: Arrays) -> Array:
-    """Gathers as if from `table.astype(dtype)`. The fill value is rounded only to `dtype`."""
+def _gathered(dtypes: Sequence[DType], eqn: JaxprEqn, operands: Arrays) -> Array:
+    """Gathers as if from the converted table. The fill value is rounded only to the last type."""
     fill = eqn.params.get("fill_value")
     if fill is None or np.isnan(fill):
-        return jaxprs.rebind(eqn, operands)[0].astype(dtype)
+        return _cast(jaxprs.rebind(eqn, operands)[0], dtypes)
     rows, others = (jaxprs.rebind(eqn, operands, fill_value=x)[0] for x in (0, 1))
     filled = (rows == 0) & (others == 1)
-    return jax.lax.select(filled, jax.lax.full_like(rows, fill, dtype), rows.astype(dtype))
+    return jax.lax.select(filled, jax.lax.full_like(rows, fill, dtypes[-1]), _cast(rows, dtypes))
 
 
-def _converted(dtype: DType, bags: BagCSR, table: Array, *operands: PyTree) -> Sequence[PyTree]:
-    """Returns operands on which a bag kernel gives what it would on `table.astype(dtype)`."""
+def _converted(dtypes: Sequence[DType], bags: BagCSR, table: Array, *operands: PyTree) -> PyTree:
+    """Returns operands on which a bag kernel gives what it would on the converted table."""
     size = bags.ids.size
-    if table.dtype.itemsize == 2 and dtype == np.float32:  # The kernels widen rows as they read.
-        return bags, table, *operands
+    if table.dtype.itemsize == 2 and all(x == np.float32 for x in dtypes):
+        return bags, table, *operands  # The kernels widen rows as they read.
     if isinstance(size - bags.num_rows, int) and size >= bags.num_rows:
-        return bags, table.astype(dtype), *operands
+        return bags, _cast(table, dtypes), *operands
     single = BagCSR(ids=meshes.reshape_leading(bags.ids, (size, 1)), num_rows=bags.num_rows)
     positions = jnp.arange(size, dtype=np.int32).reshape(bags.ids.shape)
     invalid_ids = jnp.where(bags.bad_mask(), np.int32(BAD_ID), np.int32(NO_ROW))
     ids = jnp.where(bags.valid_mask(), meshes.reshard_like(positions, bags.ids), invalid_ids)
-    rows = pool(single, table, None, dtype=_read_as(dtype, table)).astype(dtype)
+    rows = _cast(pool(single, table, None, dtype=_read_as(dtypes[0], table)), dtypes)
     return bags.replace(ids=ids, num_rows=size, padding=NO_ROW), rows, *operands

@@ -69,6 +69,11 @@ class Terms:
     def is_zero(self) -> bool:
         return not (self.sites or self.inputs or self.is_dense)
 
+    def times(self, count: int) -> "Terms":
+        sites = collections.Counter({site: n * count for site, n in self.sites.items()})
+        inputs = collections.Counter({i: n * count for i, n in self.inputs.items()})
+        return dataclasses.replace(self, sites=sites, inputs=inputs)
+
 
 def terms_of(program: Program, reaches: Sequence[Reach]) -> list[Terms]:
     """Returns the `Terms` of each of the program's results. `reaches` has each input's `Reach`."""
@@ -102,11 +107,19 @@ def _step(eqn: JaxprEqn, operands: list[Terms]) -> list[Terms]:
         reaches = [max(x.reach for x in inner) for inner in by_result]
     else:
         results = [_of_primitive(eqn, k, operands) for k in positions]
-        reaches = [reach_of_results(eqn, [x.reach for x in operands])] * len(results)
+        reaches = _reaches(eqn, [x.reach for x in operands])
     return [
         dataclasses.replace(terms or Terms(is_dense=True, culprit=eqn), reach=reach)
         for terms, reach in zip(results, reaches, strict=True)
     ]
+
+
+def _reaches(eqn: JaxprEqn, operands: list[Reach]) -> list[Reach]:
+    """A call with a custom derivative is always dense, but its body tells what reaches it."""
+    body = traversal.body_of_opaque_call(eqn)
+    if body is not None and len(results := terms_of(body, operands)) == len(eqn.outvars):
+        return [terms.reach for terms in results]
+    return [reach_of_results(eqn, operands)] * len(eqn.outvars)
 
 
 def _of_primitive(eqn: JaxprEqn, k: int, operands: list[Terms]) -> Terms | None:
@@ -142,7 +155,7 @@ def _of_nested(nested: Nested, k: int, inner: list[Terms], inputs: list[Terms]) 
         fits = flow is Flow.PLAIN
     if not fits:
         return None
-    return _added([*(inputs[i] for i in passed_on.elements()), _around(eqn, k, inner)])
+    return _added([*(inputs[i].times(n) for i, n in passed_on.items()), _around(eqn, k, inner)])
 
 
 def _around(eqn: JaxprEqn, k: int, inner: list[Terms]) -> Terms:

@@ -33,7 +33,7 @@ class _Origin(NamedTuple):
 
     Attributes:
         source: the variable that it is made from.
-        steps: the views, and at most one change of type, that are applied to the source.
+        steps: the views and the changes of type that are applied to the source.
         scans: how many scans then stack it, with a copy for each iteration.
         copy: the variable of the last copy on the way, if there is one.
     """
@@ -101,14 +101,9 @@ class _Survey:
             return operands
         if nested := traversal.nested(eqn):
             return self._enter(nested, operands, path)
-        if _is_view(eqn) and not operands[0].scans:
-            return [operands[0]._replace(steps=(*operands[0].steps, eqn))]
-        if _converts(eqn):
-            origin = operands[0]
-            if origin.scans or any(map(_converts, origin.steps)):
-                self.use_whole(operands)
-                origin = sources[0]
-            return [origin._replace(steps=(*origin.steps, eqn), copy=(*path, id(eqn.outvars[0])))]
+        if (_is_view(eqn) or _converts(eqn)) and not (origin := operands[0]).scans:
+            copy = (*path, id(eqn.outvars[0])) if _converts(eqn) else origin.copy
+            return [origin._replace(steps=(*origin.steps, eqn), copy=copy)]
         tables = [k for k in converted_reads.table_positions(eqn) if not operands[k].scans]
         self.use_whole([x for k, x in enumerate(operands) if k not in tables])
         if copied := {k: operands[k] for k in tables if operands[k].copy}:
@@ -165,12 +160,14 @@ class _Rewrite:
             return nested.run(operands, functools.partial(self.run, here))[0]
         if here not in self._reads:
             return jaxprs.rebind(eqn, operands)
+        casts = {}
         for k, origin in self._reads[here].items():
+            casts[k] = [x.params["new_dtype"] for x in origin.steps if _converts(x)]
             operands[k] = self._arrays[origin.source]
             for view in filter(_is_view, origin.steps):
                 with jaxprs.context_of(view):
                     (operands[k],) = jaxprs.rebind(view, [operands[k]])
-        return converted_reads.look_up(eqn, operands)
+        return converted_reads.look_up(eqn, operands, casts)
 
 
 def _is_view(eqn: JaxprEqn) -> bool:

@@ -40,7 +40,9 @@ class Lookup:
 
 def is_zero(constant: PyTree) -> bool:
     """Whether the constant is a scalar 0 that is known while tracing."""
-    return not isinstance(constant, jax.Array) and np.ndim(constant) == 0 and bool(constant == 0)
+    if isinstance(constant, jax.Array | jax.Ref) or np.ndim(constant):
+        return False
+    return np.asarray(constant).dtype == jax.dtypes.float0 or bool(constant == 0)
 
 
 def recognise(eqn: JaxprEqn) -> Lookup | None:

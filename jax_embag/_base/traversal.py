@@ -235,3 +235,9 @@ def nested(eqn: JaxprEqn) -> Nested | None:
     """Describes the equation. None if it has no body, or must not be opened, like `custom_vjp`."""
     kind = _KINDS.get(eqn.primitive.name)
     return kind(eqn) if kind else None
+
+
+def body_of_opaque_call(eqn: JaxprEqn) -> Program | None:
+    """For an equation that is not `nested`: a program that it runs on its operands, if any."""
+    programs, count = compat.inner_jaxprs(eqn), len(eqn.invars)
+    return next((x for x in programs if len(compat.open_jaxpr(x)[0].invars) == count), None)

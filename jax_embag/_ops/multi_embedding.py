@@ -56,7 +56,8 @@ def multi_embedding(
     options = check_options(
         0, out_of_range=out_of_range, out_dtype=out_dtype, forward_mode=forward_mode
     )
-    params = {str(field): table for field, table in enumerate(arrays)}
+    # `jit` sorts the names. The gradients of a repeated table are added up in that order.
+    params = {f"{field:010}": table for field, table in enumerate(arrays)}
     places = [Place(name, 0, table.shape[0]) for name, table in params.items()]
     return look_up_fields(params, places, indices, options)
 

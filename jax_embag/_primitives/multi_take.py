@@ -2,12 +2,13 @@
 
 import functools
 import itertools
+import operator
 
 import jax
 import jax.numpy as jnp
 
 from jax_embag._base.promotion import accumulation_dtype
-from jax_embag._base.types import Array, Arrays, DType, PyTree, Shape
+from jax_embag._base.types import Array, Arrays, DType, Function, PyTree, Shape
 from jax_embag._ffi.platforms import Call, Work
 from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._primitives.bag_batching import merge_leading
@@ -75,14 +76,15 @@ class _MultiTakeTranspose(Kernel[Arrays]):
         return call(ids, cotangent, work=Work(len(shapes) * (ids.shape[0] + 1), row_bytes))
 
 
-def _backward(saved: Operands, cotangent: Array) -> Arrays:
-    ids, *tables = saved
-    return multi_take_transpose(ids, cotangent, shapes=tuple(table.shape for table in tables))
+def _forward(ids: Array, *tables: Array, **params: PyTree) -> tuple[Array, Function]:
+    """Saves the backward pass as a pytree that holds the ids, and no table."""
+    transpose = functools.partial(multi_take_transpose, shapes=tuple(x.shape for x in tables))
+    return multi_take(ids, *tables, **params), jax.tree_util.Partial(transpose, ids)
 
 
 multi_take = _MultiTake("multi_take")
 multi_take_transpose = _MultiTakeTranspose("multi_take_transpose")
-multi_take_with_vjp = multi_take.with_custom_vjp(_backward)
+multi_take_with_vjp = multi_take.with_custom_vjp(operator.call, _forward)
 
 
 def split_fields(ids: Array, cotangent: Array, shapes: Shapes) -> list[tuple[BagCSR, Array]]:

@@ -37,7 +37,8 @@ class _PutRows(Kernel[Array]):
 
         spec = sharding.spec(Role.TABLE)[: table.ndim]
         specs = [spec, (), ((), sharding.columns)]
-        return meshes.map_shards(on_device, layout.mesh, (table, *updates), specs, [spec])[0]
+        mesh = layout.mesh if layout.is_guessed or any(spec) else None
+        return meshes.map_shards(on_device, mesh, (table, *updates), specs, [spec])[0]
 
     def native(self, call: Call, table: Array, ids: Array, rows: Array) -> Arrays:
         return call(ids, table, rows, in_place=[1])

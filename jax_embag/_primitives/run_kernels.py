@@ -29,7 +29,7 @@ class RunKernel(Kernel[Output]):
     def result_types(self, runs: SortedGrad, tables: Arrays, *_: Operand) -> list[Result]:
         """By default a kernel gives the tables, and a row of the runs' width for each run."""
         per_run = Result((runs.rows.size, runs.values.shape[1]), runs.values.dtype, runs.spec)
-        mesh = runs.sharding.mesh if runs.sharding else None
+        mesh = runs.sharding.mesh if runs.sharding else meshes.explicit_mesh(tables)
         return [x._replace(mesh=mesh) for x in (*map(Result.like, tables), per_run)]
 
     def partition(
@@ -40,10 +40,10 @@ class RunKernel(Kernel[Output]):
         On explicit axes, `sort` has left each device only the runs of its shard's rows. It cannot
         on automatic axes, so there every device gets all the runs, and skips those of other shards.
         """
-        sharding = runs.sharding or TableSharding(layout.mesh)
-        if tables and not runs.sharding:
-            sharding = layout.table(tables[0].shape, None)
-        shares_runs = sharding.rows and not runs.sharding
+        sharding = runs.sharding or TableSharding(None)
+        if layout.is_guessed:
+            sharding = layout.table(tables[0].shape, None) if tables else TableSharding(layout.mesh)
+        shares_runs = sharding.rows and layout.is_guessed
 
         def on_device(
             runs: SortedGrad, tables: Arrays, constants: Operand, seed: Operand

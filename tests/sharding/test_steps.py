@@ -204,3 +204,15 @@ def test_accumulation_keeps_every_micro_batch(layout, places):
             table, state = step(table, state, place.batch(ids))
     counts = np.bincount(batches[batches >= 0], minlength=ROWS)
     assert_equal(table, np.tile(counts[:, None] / -2, WIDTH))
+
+
+def test_vmap_over_a_split_batch_of_replicated_tables():
+    ids, values = np.array([1, 3]), np.arange(24, dtype=np.float32).reshape(4, 2, 3)
+
+    def updated(table, values):
+        return je.renorm_rows(table + je.SparseRows.from_rows(ids, values, table.shape), ids, 9.0)
+
+    args = np.ones((4, 5, 3), np.float32), values
+    want = jax.vmap(updated)(*args)
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        assert_close(jax.jit(jax.vmap(updated))(*jax.device_put(args, jax.P("x"))), want)

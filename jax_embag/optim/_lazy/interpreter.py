@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
@@ -12,7 +13,7 @@ from jax.extend.core import JaxprEqn
 from jax_embag._base import compat, jaxprs, traversal
 from jax_embag._base.compat import Program
 from jax_embag._base.traversal import Flow, Nested
-from jax_embag._base.types import Array, Function, PyTree
+from jax_embag._base.types import Array, Arrays, Function, PyTree
 from jax_embag.optim._lazy import axis_rules, elementwise_rules, flattened
 from jax_embag.optim._lazy.flattened import Joined
 from jax_embag.optim._lazy.row_values import (
@@ -133,26 +134,23 @@ class _Kind(NamedTuple):
             raise MixesRows
         return _Kind(self.axis or other.axis, None if other.zero is None else self.zero)
 
-    def pack(self, value: Value) -> PyTree:
-        """The value as a pytree, in which form it passes through a loop or out of a branch."""
+    def pack(self, value: Value) -> Array:
+        """The array that stands for the value in a loop's carry, or among a branch's results."""
+        if self.axis is None:
+            return _whole(value)
         assert not isinstance(value, Mixed)
-        array = value.take(self.axis) if self.axis else _whole(value)
-        return array if self.axis is None and self.zero is None else _Packed(array, self)
+        return value.take(self.axis)
+
+    def unpack(self, array: Array) -> Known:
+        if self.axis:
+            return Rows(array, self.axis, self.zero)
+        return Whole.of(array) if self.zero is None else Whole(array, self.zero)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Packed:
-    array: Array
-    kind: _Kind = jax.tree.static()
-
-
-def _unpack(packed: PyTree) -> Value:
-    """The inverse of `_Kind.pack`. A value that was never packed stays as it is."""
-    if isinstance(packed, _Packed):
-        axis, zero = packed.kind
-        return Rows(packed.array, axis, zero) if axis else Whole(packed.array, zero)
-    return packed if isinstance(packed, Value) else Whole.of(packed)
+def _unpack(kinds: Sequence[_Kind], items: Sequence[Value | Array]) -> Values:
+    """Turns the arrays among the items into values. The first ones have these kinds."""
+    remaining = itertools.chain(kinds, itertools.repeat(_Kind(None)))
+    return [x if isinstance(x, Value) else next(remaining).unpack(x) for x in items]
 
 
 def _whole(value: Value) -> Array:
@@ -165,40 +163,37 @@ def _enter(nested: Nested, operands: Values) -> Values:
     """Runs a loop or a `cond`. Rows may be carried or chosen, but not scanned over or stacked."""
 
     def packed_operands(kinds: Sequence[_Kind]) -> list[PyTree]:
-        carried = iter(kinds)
-        return [
-            x
-            if flow is Flow.PLAIN
-            else next(carried).pack(x)
-            if flow is Flow.CARRIED
-            else _whole(x)
-            for x, flow in zip(operands, nested.operand_flows, strict=True)
-        ]
+        remaining = itertools.chain(kinds, itertools.repeat(_Kind(None)))
+        pairs = zip(operands, nested.operand_flows, strict=True)
+        return [x if flow is Flow.PLAIN else next(remaining).pack(x) for x, flow in pairs]
 
     def kinds_after(body: Program, kinds: Sequence[_Kind]) -> list[_Kind]:
         found: list[_Kind] = []
 
         def one_turn() -> None:
             pairs = zip(packed_operands(kinds), nested.operand_flows, strict=True)
-            inputs = [_unpack(x[0] if flow is Flow.STACKED else x) for x, flow in pairs]
-            found.extend(map(_Kind.of, _run(body, inputs[nested.first_input :])))
+            inputs = [x[0] if flow is Flow.STACKED else x for x, flow in pairs]
+            found.extend(map(_Kind.of, _run(body, _unpack(kinds, inputs[nested.first_input :]))))
 
         jax.eval_shape(one_turn)
         return found
 
-    # Widen the results' kinds until they fit every branch, or the carry of every iteration.
+    # Widen the kinds until they fit the carry of every iteration, or the results of every branch.
     pairs = zip(operands, nested.operand_flows, strict=True)
-    kinds = [_Kind(_Kind.of(x).axis) for x, flow in pairs if flow is Flow.CARRIED]
+    carried = [_Kind(_Kind.of(x).axis) for x, flow in pairs if flow is Flow.CARRIED]
+    while True:
+        of_bodies = [kinds_after(body, carried) for body in nested.bodies]
+        if (wider := [*map(_Kind.join, carried, of_bodies[0])]) == carried:
+            break
+        carried = wider
+    kinds = carried
     if isinstance(nested, traversal.Cond):
-        columns = zip(*(kinds_after(body, []) for body in nested.bodies), strict=True)
-        kinds = [functools.reduce(_Kind.join, column) for column in columns]
-    else:
-        while (wider := [*map(_Kind.join, kinds, kinds_after(nested.bodies[0], kinds))]) != kinds:
-            kinds = wider
+        kinds = [functools.reduce(_Kind.join, column) for column in zip(*of_bodies, strict=True)]
 
-    def run_body(program: Program, inputs: Sequence[PyTree]) -> tuple[list[PyTree], None]:
-        results = _run(program, [*map(_unpack, inputs)])
-        count = len(kinds) if any(program is body for body in nested.bodies) else 0  # a predicate
+    def run_body(program: Program, inputs: Sequence[PyTree]) -> tuple[Arrays, None]:
+        results = _run(program, _unpack(carried, inputs))
+        is_predicate = all(program is not body for body in nested.bodies)
+        count = 0 if is_predicate else len(kinds)
         return [*map(_Kind.pack, kinds, results[:count]), *map(_whole, results[count:])], None
 
-    return [*map(_unpack, nested.run(packed_operands(kinds), run_body)[0])]
+    return _unpack(kinds, nested.run(packed_operands(carried), run_body)[0])
