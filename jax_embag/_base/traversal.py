@@ -13,6 +13,7 @@ from typing import TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
+from jax.interpreters import ad
 from jax.sharding import NamedSharding
 
 from jax_embag._base import compat, jaxprs
@@ -118,18 +119,20 @@ class Cond(Nested):
 
     def run(self, operands: Values, run_body: RunBody) -> Outcome:
         index, *inputs = operands
-        traced = [
-            jax.make_jaxpr(functools.partial(run_body, body, inputs), return_shape=True)()
-            for body in self.bodies
-        ]
+        programs, trees, extra_types = [], [], []
+        for body in self.bodies:
+            function = functools.partial(run_body, body, inputs)
+            program, shapes = jax.make_jaxpr(function, return_shape=True)()
+            programs.append(program)
+            trees.append(compat.flatten(shapes)[1])
+            extra_types.append(trees[-1].unflatten(program.out_avals)[1])
 
         def take(taken: int) -> Outcome:
-            program, types = traced[taken]
-            results, extra = compat.flatten(types)[1].unflatten(jaxprs.evaluate(program))
-            zeros = [jax.tree.map(jnp.zeros_like, extra_types) for _, (_, extra_types) in traced]
-            return results, [*zeros[:taken], extra, *zeros[taken + 1 :]]
+            extras = jax.tree.map(lambda aval: ad.instantiate_zeros(ad.Zero(aval)), extra_types)
+            results, extras[taken] = trees[taken].unflatten(jaxprs.evaluate(programs[taken]))
+            return results, extras
 
-        branches = [functools.partial(take, i) for i in range(len(traced))]
+        branches = [functools.partial(take, i) for i in range(len(programs))]
         outcome: Outcome
         if platforms := self.eqn.params.get("branches_platforms"):
             pairs = zip(platforms, branches, strict=True)

@@ -131,7 +131,7 @@ def run_norms(runs: SortedGrad) -> Array:
     norms, scales = unscaled_norms(runs), runs.joint_scales()
     if scales is None:
         return norms
-    return jnp.where(runs.in_use()[:, None], norms * abs(scales)[..., None], 0)
+    return jnp.where(runs.in_use()[:, None], norms * abs(scales).reshape(-1, 1), 0)
 
 
 def run_sums(runs: SortedGrad) -> Array:
