@@ -92,7 +92,6 @@ inline uint32_t* AsUint32(Buffer buffer, const char* name, int64_t size) {
   return static_cast<uint32_t*>(DataOfSize(buffer, name, size));
 }
 
-// Returns null for an empty buffer.
 inline void* AsOptionalFloats(Buffer buffer, const char* name, int64_t size, Float type) {
   if (Size(buffer) == 0) return nullptr;
   Require(FloatType(buffer, name) == type, name, "have the type that the sums run in");

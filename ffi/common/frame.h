@@ -72,7 +72,6 @@ class Frame {
     }
   }
 
-  // Calls Check, and returns the operands followed by the results.
   template <size_t kOperands, size_t kResults>
   auto Expect(InPlace in_place = {}) const {
     Check(kOperands, kResults, in_place);

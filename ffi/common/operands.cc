@@ -18,7 +18,6 @@ DenseView AsLookupTable(const Frame& f, Buffer buffer) {
   return {buffer.untyped_data(), type, shape[0], width, shape[1]};
 }
 
-// A matrix with a row per bag.
 DenseView AsPooled(Buffer buffer, const char* name, const BagCSR& bags, const DenseView& table) {
   const DenseView matrix = AsDenseView(buffer, name);
   Require(matrix.rows == bags.num_bags && matrix.width == table.width, name,
@@ -26,7 +25,6 @@ DenseView AsPooled(Buffer buffer, const char* name, const BagCSR& bags, const De
   return matrix;
 }
 
-// A result with an element per id, in a type that sums of the table's elements can run in.
 DenseView AsPerId(Buffer out, const BagCSR& bags, const DenseView& table) {
   const Float type = FloatType(out, "the result");
   Require(Size(out) == bags.num_ids, "the result", "have an element per id");
@@ -45,7 +43,6 @@ void RequireLimits(int64_t num_ids, int64_t num_bags) {
           "have at most 2^31 - 2 ids and as many bags");
 }
 
-// Gives the bags these offsets, unless the buffer is empty, and checks the bags' size.
 void SetOffsets(BagCSR& bags, Buffer offsets) {
   if (Size(offsets) > 0) {
     bags.num_bags = Size(offsets) - 1;

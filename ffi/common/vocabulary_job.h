@@ -11,7 +11,6 @@ namespace embag {
 inline constexpr int64_t kBucketSlots = 16;
 inline constexpr int64_t kMaxVocabularyRows = 1 << 30;
 
-// A 64-bit key.
 struct Key {
   uint32_t low;
   uint32_t high;

@@ -41,7 +41,6 @@ class ListColumn(NamedTuple):
         return f"[{bag}]" if self.is_flat else f"[{bag}][{entry - ends[bag] + self.lengths[bag]}]"
 
     def present_lengths(self) -> HostArray:
-        """Each list's length without its null entries."""
         if self.present is None:
             return self.lengths
         before = np.concatenate([[0], np.cumsum(self.present)])

@@ -176,7 +176,6 @@ def _packed(
 
 
 def _room(chosen: int | None, name: str, fact: str, needed: int, default: int) -> int:
-    """Returns the size that the user chose, or else `default`. Raises if it is below `needed`."""
     room = default if chosen is None else integer(chosen, name)
     if room < needed:
         raise ValueError(f"{fact}, but {name} is {room}. Raise it, or leave it out.")

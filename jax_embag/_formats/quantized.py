@@ -225,7 +225,6 @@ def _without_alignment(rows: HostArray, bits: int, features: int | None) -> Host
 def _width_of(
     packed: AnyArray, bits: int, features: int | None, layout: str, name: str = "packed"
 ) -> int:
-    """Checks the bytes, and gives the table's width."""
     extra = row_bytes(0, bits, layout)
     if features is None:
         wanted = f"D * {bits} / 8 + {extra}"

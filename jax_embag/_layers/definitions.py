@@ -45,7 +45,6 @@ class Layer:
         def tables(self) -> Mapping[str, TableSpec]: ...
 
     def _table(self, name: str) -> Array:
-        """The parameter of this name."""
         raise NotImplementedError
 
     def _held_names(self) -> Iterable[str]:

@@ -106,7 +106,6 @@ def dot_with_every_row(table: TableInput, query: ArrayInput, **keywords: Any) ->
 
 
 def _result_type(table: AnyArray, vectors: AnyArray, options: Options) -> DType:
-    """`out_dtype`, or by default the type of `table * vectors`."""
     dtype = product_type(*(np.zeros(0, canonical(x.dtype)) for x in (table, vectors)))
     return dtype if options.out_dtype is None else options.out_dtype
 

@@ -58,8 +58,7 @@ def _renorm(table: Array, ids: Array, max_norm: float, options: Options) -> Arra
     bags = bag_setup.rows_to_write(ids, table.shape[0], options)
     rows = pool(bags, table, None, dtype=table.dtype).astype(accumulation_dtype(table.dtype))
     rows = meshes.replicate(rows)
-    # Multiply a huge row by `unit` first. Otherwise its norm could overflow, and its scale become
-    # 0.
+    # Multiply a huge row by `unit` first, or its norm could overflow and its scale become 0.
     largest = jax.lax.stop_gradient(jnp.abs(rows).max(axis=1, initial=0, keepdims=True))
     is_huge = jnp.isfinite(largest) & (largest > max(2.0**32, min(max_norm, 2.0**126)))
     unit = jnp.where(is_huge, 256 / largest, 1)

@@ -35,7 +35,6 @@ class Batch(NamedTuple):
 
 
 def check(raw: Raw, name: str = "raw") -> Batch:
-    """Checks raw ids in any of their three forms, and returns their keys and offsets."""
     bags = raw.bags if isinstance(raw, KeyedBags) else raw
     keys = bags.indices if isinstance(bags, Bags) else bags
     if not isinstance(keys, RawIds):

@@ -30,7 +30,6 @@ class OneLeaf:
 
 
 def flatten(dense: Array, name: str, *, for_map: bool) -> tuple[list[Array], OneLeaf]:
-    """Returns the dense gradient as the only leaf, and warns if it is large."""
     if isinstance(dense.size, int) and dense.size < _LARGE:
         return [dense], OneLeaf()
     warning = advice.DenseGradientWarning(

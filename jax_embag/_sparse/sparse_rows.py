@@ -323,7 +323,6 @@ class SparseRows(metaclass=advice.Advising):
 
 
 def _changed(sparse: SparseRows, **fields: object) -> SparseRows:
-    """Returns a copy with these private fields replaced."""
     result = object.__new__(SparseRows)
     for name in SparseRows.__slots__:
         setattr(result, name, fields.get(name, getattr(sparse, name)))
@@ -361,7 +360,6 @@ def _zeros_like(sparse: SparseRows) -> SparseRows:
 
 
 def make(gradient: Gradient, shape: Shape, dtype: DType, seed: Array | None = None) -> SparseRows:
-    """Wraps the gradient of a table that has this shape and type."""
     gradient = gradient.astype(accumulation_dtype(dtype))
     if gradient.scale is None:
         gradient = gradient.scaled(1)
@@ -376,7 +374,6 @@ def of_rows(ids: Array, rows: Array, shape: Shape) -> SparseRows:
 
 
 def gradient_of(sparse: SparseRows) -> Gradient:
-    """Returns the stored entries, sorted or not. A stack from `vmap` or `scan` is refused."""
     if sparse._stack_shape:
         raise ValueError(
             f"{sparse} is a stack of gradients from vmap or scan. Add them up with sum(0), or use "

@@ -166,7 +166,6 @@ RAW_HINT = " Keys that are not rows need raw_ids, or raw=True, and then hash_ids
 
 
 def refuse(demand: str, where: str, value: object) -> NoReturn:
-    """Raises a TypeError that names an element of the wrong type, and the likely remedy."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{where} is traced, but this runs on the host. Call it outside jit.")
     if is_null(value):

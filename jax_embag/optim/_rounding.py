@@ -63,7 +63,6 @@ def with_types(state: State, tree: PyTree) -> State:
 
 
 def without_types(state: State) -> State:
-    """Undoes `with_types`."""
     return _map_nodes(lambda node: StochasticRoundingState(node.step), _StepAndTypes, state)
 
 

@@ -29,7 +29,6 @@ inline OffsetSummary Summarize(const BagCSR& bags) {
   return {bags.offsets[0] == 0 && signs >> 31 == 0 && bags.End() <= bags.num_ids, longest};
 }
 
-// Returns the bags unchanged if their offsets are valid, and otherwise a batch of no bags.
 inline BagCSR ValidOrEmpty(BagCSR bags) {
   if (!Summarize(bags).valid) {
     bags.offsets = nullptr;

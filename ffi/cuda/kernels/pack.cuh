@@ -55,7 +55,6 @@ EMBAG_DEVICE void Write(const T& value, void* to) {
       words[i];
 }
 
-// The N elements of a matrix from `column` on.
 template <typename T, int N>
 EMBAG_DEVICE Pack<T, N> ReadAt(const DenseView& matrix, uint32_t row, uint32_t column) {
   return Read<Pack<T, N>>(static_cast<const T*>(matrix.data) + row * matrix.stride + column);

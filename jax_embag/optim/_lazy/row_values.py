@@ -46,7 +46,6 @@ class Axis(NamedTuple):
     position: int
 
     def short(self, shape: Shape) -> Shape:
-        """Returns the shape that a full array has once it holds only the touched rows."""
         return self._resized(shape, self.table.height, self.table.runs.rows.size)
 
     def full(self, shape: Shape) -> Shape:

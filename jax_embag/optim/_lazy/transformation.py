@@ -111,7 +111,6 @@ def _sparse_step(
 
 
 def _row_axis(gradient: PyTree, param: Array | None) -> Axis | None:
-    """Returns the axis of a sparse gradient's touched rows, or None for an array gradient."""
     if not isinstance(gradient, SparseRows):
         return None
     if param is not None:
@@ -174,7 +173,6 @@ def _rows_of(value: Value, axis: Axis | None, shape: Shape, what: str) -> Array:
 
 
 def _as_update(value: Value, gradient: PyTree, axis: Axis | None, barrier: Array) -> Leaf:
-    """Turns the interpreter's result for one leaf into an array or a `SparseRows`."""
     step = _rows_of(value, axis, np.shape(gradient), "an update")
     if axis is None:
         return step
