@@ -1,4 +1,4 @@
-"""`jax.tree`'s functions for gradients and updates. They take a `SparseRows` as one leaf."""
+"""Maps and collectives for gradients and updates. They take a `SparseRows` as one leaf."""
 
 from collections.abc import Callable, Hashable
 
@@ -41,7 +41,9 @@ def leaves(tree: PyTree, is_leaf: _IsLeaf = None) -> list[Array | SparseRows]:
 
 
 def psum(tree: PyTree, axis_name: Hashable) -> PyTree:
-    """`jax.lax.psum`. For a `SparseRows`, the devices exchange only ids and cotangents.
+    """`jax.lax.psum`. For a `SparseRows`, no array of the table's size is exchanged.
+
+    Each device gets the others' ids, and the gradients of their lookups' results.
 
     Args:
         tree: any pytree of arrays and `SparseRows`.

@@ -51,6 +51,7 @@ ffi::Span<uint32_t> KeysToDrop(const Frame& f) {
 }
 void ClearKeys(ffi::Span<uint32_t> keys, Threads&) { std::fill(keys.begin(), keys.end(), 0); }
 
+// All that read_barrier does. XLA runs it after its operands, which it never reads.
 void WriteOne(float* to, Threads&) { *to = 1; }
 
 template <auto kMakeJob, auto kOperation, int64_t kBytesPerId>

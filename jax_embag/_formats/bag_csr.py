@@ -21,7 +21,7 @@ NO_ROW, BAD_ID = -1, -2
 
 
 def kernel_ids(ids: Array, num_rows: int) -> Array:
-    """The ids as int32 or int64. An id that wraps turns negative, and so stays out of range."""
+    """The ids as int32 or int64. A huge unsigned id turns negative, and so stays out of range."""
     narrow = fits_int32(num_rows) and ids.dtype.itemsize <= 4
     return ids.astype(np.int32 if narrow else canonical(np.int64))
 
@@ -32,8 +32,9 @@ class BagCSR:
     """Everything about a lookup that is not differentiated.
 
     The bags `[[4, 1], [], [3]]` are `ids=[4, 1, 3]` and `offsets=[0, 2, 2, 3]`. An id is *valid* if
-    it lies before the closing offset, names a row of the table, and is not padding. The matrix's
-    entry for a valid id is its weight times its scale, divided by its bag's divisor.
+    it lies before `offsets[-1]`, names a row of the table, and is not padding. The matrix's entry
+    for a valid id is its weight times its scale, divided by its bag's divisor. The weights are
+    differentiated, so they are passed beside this.
 
     Ragged bags may come in P *parts* of equally many bags, so that they can be sharded. The ids are
     then `[P, N]` and the offsets `[P, B / P + 1]`, and each part counts its offsets from 0.
@@ -42,8 +43,8 @@ class BagCSR:
         ids: int32 or int64; `[N]` with offsets, and `[B, L]` without.
         offsets: int32 `[B + 1]`.
         divisors: `[B]`. A bag whose divisor is zero has no entries.
-        scales: shaped like `ids`.
-        gradient_scales: replaces `scales` in derivatives with respect to the table.
+        scales: shaped like `ids`, or None for ones. `max_norm` sets them.
+        gradient_scales: the same for the table's gradient. `scale_grad_by_freq` sets them.
         num_rows: the table's height.
         padding: an id that is passed over. It may lie outside the table.
         nan_on_bad_id: whether an id outside the table, unless it is padding, makes its bag NaN.
@@ -82,7 +83,7 @@ class BagCSR:
 
     @property
     def table_is_short(self) -> bool:
-        """Whether the table is known to have fewer rows than the batch has bags, and than ids."""
+        """Whether `num_rows < min(num_bags, ids.size)`. Its dense gradient is then the smaller."""
         sizes = self.num_rows, self.num_bags, self.ids.size
         return all(isinstance(x, int) for x in sizes) and sizes[0] < min(sizes[1:])
 
@@ -96,6 +97,7 @@ class BagCSR:
         return self.replace(table_sharding=TableSharding.of(table))
 
     def bag_starts(self) -> Array:
+        """The position of each bag's first id. Any parts must have been joined."""
         if self.offsets is None:
             return jnp.arange(self.num_bags, dtype=jnp.int32) * self.ids.shape[1]
         return self.offsets[:-1]
@@ -116,11 +118,11 @@ class BagCSR:
         return jnp.where(valid, per_bag, otherwise)
 
     def valid_mask(self) -> Array:
-        return self._read_mask() & self._in_table()
+        return self._used_mask() & self._in_table()
 
     def bad_mask(self) -> Array:
         """Marks the ids that would be valid if they did not lie outside the table."""
-        return self._read_mask() & ~self._in_table()
+        return self._used_mask() & ~self._in_table()
 
     def scaled_weights(self, weights: Array | None, dtype: DType) -> Array | None:
         """Each id's weight times its scale. Either may be absent; if both are, it gives None."""
@@ -135,7 +137,7 @@ class BagCSR:
     def _in_table(self) -> Array:
         return (self.ids >= 0) & (self.ids < self.num_rows)
 
-    def _read_mask(self) -> Array:
+    def _used_mask(self) -> Array:
         """Marks the ids that belong to a bag and are not padding."""
         if self.offsets is None:
             in_bag = jnp.ones(self.ids.shape, bool)

@@ -183,6 +183,8 @@ class BagKernel(Kernel[Output]):
 
     def _sharding(self, layout: Layout, bags: BagCSR, *operands: PyTree) -> TableSharding:
         sharding = TableSharding(layout.mesh)
+        if layout.mesh is None:
+            return sharding
         if Role.TABLE in self.operand_roles:
             (stored,) = jax.tree.leaves(operands[0])  # for a quantized table, its bytes
             sharding = layout.table(stored.shape, TableSharding.of(stored))

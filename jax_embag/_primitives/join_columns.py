@@ -28,7 +28,8 @@ def _widths_by_part(blocks: Blocks) -> list[list[int]]:
 class _Columns(Kernel[Output]):
     """The rules that the two kernels share. Each is the other's transpose."""
 
-    cpu_only, native_on_automatic_mesh = True, False
+    cpu_only = True
+    native_on_automatic_mesh = False
 
     def jvp(self, operands: Operands, tangents: Operands, *, blocks: Blocks) -> PyTree:
         pairs = zip(operands, tangents, strict=True)

@@ -95,7 +95,8 @@ class _JoinFeatures(Kernel[Arrays]):
     `shared_offsets`, the features come from one `KeyedBags`, whose offsets are checked together.
     """
 
-    multiple_results, num_constant_operands = True, 3
+    multiple_results = True
+    num_constant_operands = 3
 
     def result_types(
         self, ids: Array, _: Operand, features: Array, weights: Operand, **params: Any
@@ -146,7 +147,8 @@ class _Move(Kernel[Array]):
     lookup in the weights.
     """
 
-    has_native, num_constant_operands = False, 1
+    has_native = False
+    num_constant_operands = 1
 
     def result_types(self, source: Array, x: Array) -> list[Result]:
         return [Result(source.shape, x.dtype)]

@@ -57,7 +57,7 @@ class Kernel(Generic[Output]):
     Attributes:
         handler: the name of the C++ and CUDA handlers; by default the kernel's name.
         has_native: whether there are such handlers.
-        cpu_only: whether only the CPU has a handler, because the reference suits a GPU well.
+        cpu_only: whether only the CPU has a handler. A GPU then runs the reference.
         native_on_automatic_mesh: False if XLA shards the reference well by itself.
         calls_back: whether the reference calls Python. It does so only if given `may_call_back`.
         multiple_results: whether a call gives a list of arrays, and not one array.

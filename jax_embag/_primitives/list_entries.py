@@ -24,7 +24,8 @@ class _ListEntries(Kernel[Arrays]):
     The caller must fold the bags' scales into the weights, and give the divisors the weights' type.
     """
 
-    multiple_results, num_constant_operands = True, 1
+    multiple_results = True
+    num_constant_operands = 1
 
     def result_types(self, bags: BagCSR, weights: Operand, *, for_max: bool) -> list[Result]:
         extra = [_INT32] if for_max else _weight_types(bags, weights)
@@ -60,7 +61,8 @@ class _DropEntries(Kernel[Array]):
     With a `where` on 65,536 keys, one workload's step took about 3% longer on two Zen 3 cores.
     """
 
-    cpu_only, native_on_automatic_mesh = True, False
+    cpu_only = True
+    native_on_automatic_mesh = False
 
     def result_types(self, keys: Array, _: Array) -> list[Result]:
         return [Result.like(keys)]

@@ -61,7 +61,8 @@ class _MultiTake(Kernel[Array]):
 class _MultiTakeTranspose(Kernel[Arrays]):
     """The dense gradients of tables of these `shapes`, from the cotangent of their joined rows."""
 
-    multiple_results, native_on_automatic_mesh = True, False
+    multiple_results = True
+    native_on_automatic_mesh = False
 
     def result_types(self, ids: Array, cotangent: Array, *, shapes: Shapes) -> list[Result]:
         return [Result(shape, cotangent.dtype) for shape in shapes]

@@ -54,7 +54,8 @@ class _WaitIfUsed(Kernel[Arrays]):
     plain `read_barrier` would keep alive.
     """
 
-    has_native, multiple_results = False, True
+    has_native = False
+    multiple_results = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

@@ -9,11 +9,11 @@ from jax_embag._primitives.kernel import Kernel, Result
 class _StackTables(Kernel[Array]):
     """The arrays' rows one after another, and then rows of zeros up to `height`.
 
-    XLA's own concatenation would fill small pages, on which every lookup pays for a longer walk of
-    the page tables.
+    XLA's concatenation would put the result on 4 KB memory pages, where random reads are slower.
     """
 
-    cpu_only, native_on_automatic_mesh = True, False
+    cpu_only = True
+    native_on_automatic_mesh = False
 
     def result_types(self, *tables: Array, height: int) -> list[Result]:
         return [Result((height, *tables[0].shape[1:]), tables[0].dtype)]

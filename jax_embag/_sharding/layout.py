@@ -65,8 +65,7 @@ class Layout:
     def table(self, shape: Shape, typed: TableSharding | None) -> TableSharding:
         """The sharding of a table or of its optimizer state. `typed` is what its type says."""
         if self.inputs is None:
-            known = typed if typed and self.mesh else TableSharding(None)
-            return dataclasses.replace(known, mesh=self.mesh)
+            return dataclasses.replace(typed or TableSharding(None), mesh=self.mesh)
         specs = {self._spec(x) for x in self.inputs if x.shape == shape and not x.holds_ids}
         if len(specs) == 1 and (spec := specs.pop()) is not None:
             if len(shape) <= 2 or not any(spec[1:]):

@@ -141,6 +141,8 @@ def _specs_by_leaf(operands: Sequence[PyTree], specs: OperandSpecs) -> list[Spec
 
 def place(operands: Sequence[PyTree], mesh: AbstractMesh | None, specs: OperandSpecs) -> PyTree:
     """Moves each operand's arrays to that operand's spec."""
+    if mesh is None:
+        return operands
     leaves, tree = flatten(operands)
     pairs = zip(leaves, _specs_by_leaf(operands, specs), strict=True)
     return tree.unflatten(reshard(leaf, mesh, spec) for leaf, spec in pairs)

@@ -1,4 +1,4 @@
-"""Reads and writes the rows of a table that a sorted gradient touches."""
+"""Reads and writes the rows of a table that a sorted gradient touches: one for each run."""
 
 import functools
 import math
@@ -20,22 +20,25 @@ def ids(runs: SortedGrad, num_rows: int) -> Array:
     return jnp.where(runs.in_use(), kernel_ids(runs.rows, num_rows), num_rows)
 
 
-def _fitted(runs: SortedGrad, table: Array) -> SortedGrad:
-    """Drops the runs' column sharding if this array has none, as with one state for each row."""
+def _sharded_like(runs: SortedGrad, table: Array) -> SortedGrad:
+    """The runs for an array whose columns may be unsplit though the parameter's are split.
+
+    One example is row-wise Adagrad's state. Only the runs' rows are read, so any values will do.
+    """
     has_split_columns = any(meshes.spec_of(table)[1:])
     return runs if has_split_columns else runs.with_row_values(runs.rows[:, None])
 
 
 @always_jit(2)
 def _get_on_shards(runs: SortedGrad, table: Array, dtype: DType) -> Array:
-    runs = _fitted(runs, table)
+    runs = _sharded_like(runs, table)
     on_device = functools.partial(get, dtype=dtype)
     return runs.map_shards(on_device, [table], [runs.spec], [runs.spec])[0]
 
 
 @always_jit()
 def _put_on_shards(runs: SortedGrad, table: Array, rows: Array) -> Array:
-    runs = _fitted(runs, table)
+    runs = _sharded_like(runs, table)
     (new,) = runs.map_shards(put, [table, rows], [runs.spec] * 2, [runs.spec[: table.ndim]])
     return meshes.reshard_like(new, table)
 
@@ -48,7 +51,7 @@ def get(runs: SortedGrad, table: Array, dtype: DType) -> Array:
 
 
 def get_at(table: Array, row_ids: Array, dtype: DType) -> Array:
-    """Reads rows of a table of any type, as `[N, D]`. An id past its end gives zeros."""
+    """Reads rows of a table of any dtype, as `[N, D]`. An id past its end gives zeros."""
     flat = jnp.reshape(table, (table.shape[0], math.prod(table.shape[1:])))
     if flat.dtype not in FLOAT_TYPES:
         return flat.at[row_ids].get(mode="fill", fill_value=0).astype(dtype)
@@ -63,7 +66,7 @@ def put(runs: SortedGrad, table: Array, rows: Array) -> Array:
 
 
 def put_at(table: Array, row_ids: Array, rows: Array) -> Array:
-    """Writes rows into a table of any type. An id past its end writes nothing."""
+    """Writes rows into a table of any dtype. An id past its end writes nothing."""
     table = jnp.asarray(table)
     if table.dtype in FLOAT_TYPES:
         return put_rows(table, row_ids[:, None], rows)

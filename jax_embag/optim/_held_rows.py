@@ -1,4 +1,4 @@
-"""The rows of gradients that `multi_steps` holds between steps."""
+"""The buffer in which `multi_steps` accumulates sparse gradients over its micro-batches."""
 
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ class HeldRows(NamedTuple):
 
 
 def empty(param: Array, max_slots: int) -> HeldRows:
+    """A buffer with no row in it. `max_slots` is `every_k * max_ids`."""
     height, *row_shape = jnp.shape(param)
     size = min(height, max_slots)
     check_limits(num_ids=size, context=" in multi_steps")
@@ -40,12 +41,12 @@ def empty(param: Array, max_slots: int) -> HeldRows:
 
 
 def added(held: HeldRows, gradient: SparseRows, mini_step: Array, max_ids: int) -> HeldRows:
-    """Adds a micro-batch's gradient. The first micro-batch of a step drops the earlier rows."""
+    """Adds a micro-batch's gradient. Micro-batch 0 first drops the rows of the last update."""
     height = gradient.shape[0]
     old_ids = jnp.where(mini_step == 0, NO_ROW, held.ids)
     columns = TableSharding.of_columns(held.values)
     if len(held.ids) == height:
-        gradient = presorted(gradient)
+        gradient = presorted(gradient)  # so that the next two uses share one sort
         ids, _ = rows_of(gradient, columns)
         values = jnp.where(mini_step == 0, 0, held.values) + gradient
         return HeldRows(old_ids.at[ids].set(ids, mode="drop"), values)
@@ -61,7 +62,7 @@ def added(held: HeldRows, gradient: SparseRows, mini_step: Array, max_ids: int) 
 
 
 def without(held: HeldRows, rows: Array, height: int) -> HeldRows:
-    """Forgets the gradients of these rows."""
+    """Forgets the gradients of these rows, which `reset_rows` is resetting."""
     if rows.size == 0:
         return held
     ordered, ids = jnp.sort(rows), meshes.replicate(held.ids)
@@ -73,7 +74,10 @@ def without(held: HeldRows, rows: Array, height: int) -> HeldRows:
 
 
 def compacted(held: HeldRows) -> HeldRows:
-    """Moves the used slots to the front, where the next micro-batch will not overwrite them."""
+    """Moves the used slots to the front, for a parameter that grows too tall for a slot per row.
+
+    Each later micro-batch then writes a block of slots, and must find that block unused.
+    """
     replicated = meshes.replicate(held)
     order = jnp.argsort(replicated.ids < 0, stable=True)
     return HeldRows(

@@ -67,5 +67,5 @@ def test_the_module_that_nvcc_built_accepts_each_call_and_reports_the_missing_dr
 
 def test_the_probe_names_a_gpu_that_has_no_code():
     probe = selection.SERVED["cpu"].probe_device
-    versions = "they were built with CUDA 13.0, and the driver supports 13.2"
+    versions = "the kernels were built with CUDA 13.0, and the driver supports 13.2"
     assert (probe(1), probe(0)) == (f"no kernel image is available ({versions})", "")

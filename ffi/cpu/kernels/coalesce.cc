@@ -1,4 +1,4 @@
-// Adds a gradient's entries to the rows of a short table, in their order.
+// Sums a gradient without sorting it. Each entry, in turn, is added to its row of a dense array.
 #include "ffi/cpu/kernels/column_loops.h"
 #include "ffi/cpu/kernels/kernels.h"
 #include "ffi/cpu/kernels/weights.h"
@@ -13,9 +13,9 @@ void AddEntries(const CoalesceJob job, Width width, int64_t begin, int64_t end, 
   const Weights<Sum> weights(job.entries.weights);
   for (int64_t entry = begin; entry < end; ++entry) {
     const uint32_t row = job.keys[entry] - 1, bag = job.entries.bag_ids[entry];
-    if (row >= job.out.capacity) continue;
+    if (row >= job.out.capacity) continue;  // A key is its row plus one, so a key of 0 wraps.
     flags[row] = 1;
-    if (bag >= job.values.rows) continue;
+    if (bag >= job.values.rows) continue;  // An entry of bag -1 touches its row, and adds nothing.
     const Sum* from = values + bag * int64_t{width};
     Sum* to = sums + row * int64_t{width};
     const Sum weight = weights[entry];

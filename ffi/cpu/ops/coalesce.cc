@@ -53,8 +53,7 @@ void Coalesce(const CoalesceJob& job, void* scratch, Threads& threads) {
   ParallelFor(threads, size * (out.RowBytes() + kOverheadBytes) / 2, count, [&](int64_t copy) {
     std::memset(flags_of(copy), 0, out.rows);
     std::memset(sums_of(copy).data, 0, out.Bytes());
-    kernel(job, size * copy / count, size * (copy + 1) / count, sums_of(copy),
-           flags_of(copy));
+    kernel(job, size * copy / count, size * (copy + 1) / count, sums_of(copy), flags_of(copy));
   });
 
   uint8_t* flags = flags_of(0);

@@ -9,7 +9,7 @@ namespace {
 
 template <typename Id>
 int32_t CountIds(const BagCSR& bags, int64_t begin, int64_t end) {
-  const IdTest<Id> is_valid(bags);
+  const IsValidId<Id> is_valid(bags);
   const auto* ids = static_cast<const Id*>(bags.ids);
   int32_t count = 0;
   for (int64_t i = begin; i < end; ++i) count += is_valid(ids[i]);

@@ -9,7 +9,7 @@ namespace {
 
 template <typename Id>
 void WriteKeys(const BagCSR& bags, int64_t begin, int64_t end, uint32_t* __restrict keys) {
-  const IdTest<Id> is_valid(bags);
+  const IsValidId<Id> is_valid(bags);
   const auto* ids = static_cast<const Id*>(bags.ids);
   for (int64_t i = begin; i < end; ++i) keys[i] = is_valid(ids[i]) ? uint32_t(ids[i]) + 1 : 0;
 }

@@ -1,4 +1,4 @@
-// What several operations need to know about a batch's offsets and ids.
+// Checks a batch's offsets and ids, and finds the bag that holds a position.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,7 @@
 namespace embag {
 
 struct OffsetSummary {
-  bool valid;       // they start at 0, never decrease and do not pass the ids
+  bool valid;       // they start at 0, never decrease, and end at or before num_ids
   int64_t longest;  // the most ids in a bag, if they never decrease
 };
 
@@ -60,11 +60,11 @@ inline void WriteBagIds(const BagCSR bags, int64_t first, int64_t last, int32_t*
 
 // BagCSR::IsValid in the ids' type rather than in int64, so that a loop over ids can be vectorised.
 template <typename Id>
-class IdTest {
+class IsValidId {
   using Bits = std::make_unsigned_t<Id>;
 
  public:
-  explicit IdTest(const BagCSR& bags)
+  explicit IsValidId(const BagCSR& bags)
       : limit_(std::min<uint64_t>(bags.num_rows, Bits{std::numeric_limits<Id>::max()} + 1)),
         padding_(static_cast<uint64_t>(bags.padding) < limit_ ? bags.padding : limit_) {}
 
@@ -72,7 +72,7 @@ class IdTest {
 
  private:
   Bits limit_;
-  Bits padding_;
+  Bits padding_;  // limit_ if the padding id lies outside the table, and so may not fit Bits
 };
 
 }  // namespace embag

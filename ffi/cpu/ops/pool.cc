@@ -52,6 +52,7 @@ class LongBags {
   const std::vector<int64_t>& bags() const { return bags_; }
   int64_t NumPieces() const { return piece_ids_.size(); }
 
+  // Returns whether the piece holds a bad id.
   bool PoolPiece(int64_t piece) {
     PoolJob job = OneBag(job_, &spans_[2 * piece]);
     job.divisors = nullptr;
@@ -94,15 +95,16 @@ class LongBags {
   const PoolJob& job_;
   PoolKernel* kernel_;
   std::vector<int64_t> bags_;
-  std::vector<int32_t> first_piece_;  // for each long bag, and a closing entry
-  std::vector<int32_t> spans_;        // each piece's first and closing position
+  std::vector<int32_t> first_piece_;  // for each long bag, and then the number of pieces
+  std::vector<int32_t> spans_;        // for each piece, where its ids begin and where they end
   std::vector<int32_t> piece_ids_;    // each piece's row of partials_, or -1 to skip it
   DenseView partials_;                // a row per piece
   std::unique_ptr<char[]> storage_;
   std::unique_ptr<int32_t[]> argmax_;
 };
 
-// The kernels only flag a bad id. This slower pass finds the bags that hold one.
+// The kernels only flag a bad id. This slower pass finds the bags that hold one. Only gradients
+// have out_rows, and they never ask for NaN.
 void FillBadBagsWithNaN(const PoolJob& job) {
   for (int64_t bag = 0; bag < job.bags.num_bags; ++bag) {
     for (int64_t i = job.bags.Begin(bag); i < job.bags.Begin(bag + 1); ++i) {
@@ -127,18 +129,19 @@ void Pool(const PoolJob& job, bool is_max, OffsetSummary offsets, Threads& threa
   PoolKernel* kernel = is_max ? kernels.max : job.OnlyCopies() ? kernels.copy : kernels.sum;
   LongBags long_bags(job, kernel, is_max, offsets.longest);
 
-  // Each task takes a range of bags. The ranges are cut so that ids plus bags are equal in each.
-  const int64_t steps = bags.End() - bags.Begin(0) + bags.num_bags;
-  const int64_t bytes = steps * BytesPerRead(job.table);
+  // Each task takes a range of bags. An id and a bag each cost one unit, and all ranges cost alike.
+  const int64_t cost = bags.End() - bags.Begin(0) + bags.num_bags;
+  const int64_t bytes = cost * BytesPerRead(job.table);
   const int64_t ranges = TaskCount(threads, bytes);
   const auto range_start = [&](int64_t range) {
-    const int64_t share = bags.Begin(0) + steps * range / ranges;
-    return FirstOf(bags.num_bags, [&](int64_t bag) { return bags.Begin(bag) + bag >= share; });
+    const int64_t start = bags.Begin(0) + cost * range / ranges;
+    return FirstOf(bags.num_bags, [&](int64_t bag) { return bags.Begin(bag) + bag >= start; });
   };
   const auto pool_range = [&](int64_t range) {
     int64_t first = range_start(range);
     const int64_t last = range_start(range + 1);
     bool bad = false;
+    // Pool the stretches between the range's long bags.
     auto skip = std::lower_bound(long_bags.bags().begin(), long_bags.bags().end(), first);
     for (; skip != long_bags.bags().end() && *skip < last; first = *skip++ + 1) {
       bad |= kernel(job, first, *skip);

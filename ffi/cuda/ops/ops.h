@@ -1,5 +1,5 @@
-// CUDA's operations. Each computes the same as the CPU's operation of the same name, by queueing
-// kernels on the call's stream. With bad offsets no id is valid, and pooled results are NaN.
+// CUDA's operations, which queue kernels on the call's stream. Each job's definition says what its
+// operation computes. If the offsets are bad, no id counts as valid, and pooled results are NaN.
 #pragma once
 
 #include <string>
@@ -17,7 +17,7 @@ void PoolMax(const PoolJob& job, Call& call);
 void TableGradient(const GradientJob& job, Call& call);
 void MultiTake(const MultiTakeJob& job, Call& call);
 void MultiTakeTranspose(const MultiTakeJob& job, Call& call);
-// PoolSum for a job that OnlyCopies.
+// PoolSum for bags of one id each, with no weight, divisor or change of type.
 void CopyRows(const PoolJob& job, Call& call);
 void PutRows(const PutJob& job, Call& call);
 void JoinFeatures(const FeatureJob& job, Call& call);
@@ -30,6 +30,7 @@ void CheckIds(const CheckJob& job, Call& call);
 void ListEntries(const EntriesJob& job, Call& call);
 void SortEntries(const SortJob& job, Call& call);
 void ConsumeRuns(const RunJob& job, Call& call);
+// All that read_barrier does. XLA runs it after its operands, which it never reads.
 void WriteOne(float* to, Call& call);
 
 // Returns why the GPU with this CUDA ordinal cannot run the kernels, or "" if it can. It opens the

@@ -21,12 +21,14 @@ std::string ProbeOnThisThread(int device) {
   cudaError_t status = cudaSetDevice(device);
   if (status == cudaSuccess) status = cudaFuncGetAttributes(&attributes, ProbeKernel);
   if (status == cudaSuccess) {
-    CurrentMailbox();  // Mapping it may wait for the GPU, so that is best done before any step.
+    // This maps the host memory in which kernels report a bad id. That may wait for the GPU, so it
+    // is done here and not in the middle of a program.
+    CurrentMailbox();
     return "";
   }
   int driver = 0;
   cudaDriverGetVersion(&driver);
-  return std::string(cudaGetErrorString(status)) + " (they were built with CUDA " +
+  return std::string(cudaGetErrorString(status)) + " (the kernels were built with CUDA " +
          VersionText(CUDART_VERSION) + ", and the driver supports " + VersionText(driver) + ")";
 }
 
