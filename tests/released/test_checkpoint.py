@@ -105,13 +105,18 @@ def test_flax_serialization_needs_the_same_upgrade_step():
 
 
 @pytest.mark.parametrize(
-    ("module", "name"),
+    "stored",
     [
-        ("_adagrad", "RowwiseAdagradState"),
-        ("_rounding", "StochasticRoundingState"),
-        ("_wngrad", "ScaleByWngradState"),
+        "optim._adagrad.RowwiseAdagradState",
+        "optim._held_rows.HeldRows",
+        "optim._rounding.StochasticRoundingState",
+        "optim._wngrad.ScaleByWngradState",
+        "_formats.quantized.QuantizedTable",
+        "_primitives.insert_keys.VocabularyArrays",
+        "_raw.vocabulary.Vocabulary",
     ],
 )
-def test_a_pickled_state_finds_its_class(module, name):
-    reference = f"cjax_embag.optim.{module}\n{name}\n."
-    assert pickle.loads(reference.encode()) is getattr(je.optim, name)
+def test_a_pickled_checkpoint_finds_its_classes(stored):
+    """These are the names under which 0.2.0 pickled them."""
+    module, _, name = stored.rpartition(".")
+    assert pickle.loads(f"cjax_embag.{module}\n{name}\n.".encode()).__name__ == name
