@@ -101,8 +101,8 @@ def _look_up(
     dtype = common_type(x.dtype for x in stacks) if options.out_dtype is None else options.out_dtype
 
     if heights == tuple(stack.shape[0] for stack in stacks):
-        # One kernel reads all the separate tables. Pooling each table as a group by itself took 2
-        # to 3.5 times as long, on two Zen 3 cores.
+        # One kernel reads all the separate tables. Pooling each table as a group by itself took
+        # 1.8 to 3.5 times as long, on two Zen 3 cores.
         take = multi_take if options.forward_mode else multi_take_with_vjp
         rows = take(ids, *stacks, dtype=dtype, nan_on_bad_id=options.nan_on_bad_id)
     else:
