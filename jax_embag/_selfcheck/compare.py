@@ -19,9 +19,14 @@ from jax_embag._primitives.kernel import KERNELS
 from jax_embag._selfcheck import workload
 from jax_embag._validation.arrays import describe
 
-# Optimizing the references would take most of the check's time. Excess precision would let a
-# reference see a 16-bit operand before it is rounded, which a kernel never does.
-_OPTIONS = {"xla_backend_optimization_level": 0, "xla_allow_excess_precision": False}
+# Optimizing the references would take most of the check's time, and folding the workload's
+# constants makes XLA print warnings on a slow machine. Excess precision would let a reference see a
+# 16-bit operand before it is rounded, which a kernel never does.
+_OPTIONS = {
+    "xla_backend_optimization_level": 0,
+    "xla_disable_hlo_passes": "constant_folding",
+    "xla_allow_excess_precision": False,
+}
 _quick_jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
 
 _ELEMENTS_SHOWN = 3
@@ -45,7 +50,8 @@ def _difference(got: Array, want: Array) -> str:
         rounding = float(jnp.finfo(want.dtype).eps)
         noise = 200 * float(jnp.finfo(accumulation_dtype(want.dtype)).eps)
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-        wrong = ~np.isclose(actual, expected, rtol=rounding, atol=noise * np.abs(expected).max())
+        largest = np.abs(expected).max(initial=0, where=np.isfinite(expected))
+        wrong = ~np.isclose(actual, expected, rtol=rounding, atol=noise * largest)
     shown = [
         f"{place} is {actual[*place]} and not {expected[*place]}"
         for place in np.argwhere(wrong)[:_ELEMENTS_SHOWN].tolist()

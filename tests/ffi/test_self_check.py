@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+from jax_embag._selfcheck import compare
 from tests.kernels import ON_GPU, targets
 from tests.primitives.recording import recording
 from tests.support import needs_kernels, output_of, run_python
@@ -71,6 +72,13 @@ def test_it_names_the_wrong_kernels_and_no_other(self_check, monkeypatch, capsys
     assert set(re.findall(r"(?:MISMATCH|ERROR) in (\w+)", output)) == FAULTS.keys()
     assert re.search(r"MISMATCH in row_dot, .* 1 elements of .* \[5(, 0)?\] is nan", output), output
     assert "ERROR in pool_transpose (INVALID_ARGUMENT" in output
+
+
+def test_a_sum_that_overflows_does_not_hide_a_wrong_element_beside_it():
+    """The command could not show this, since a faulty kernel fails its other examples too."""
+    want = np.array([np.inf, 100], np.float16)
+    assert compare._difference(want, want) == ""
+    assert "[1] is 101.0 and not 100.0" in compare._difference(want + 1, want)
 
 
 def test_it_starts_the_cpu_for_its_references():
