@@ -15,6 +15,6 @@ pytestmark = [needs_kernels, pytest.mark.inspects]
 def test_no_program_scatters_floats(name, dtype):
     function, operator = PROGRAMS[name]
     text = compiled(function, *operator.operands(dtype=dtype)).as_text()
-    # Stacking tables has no CUDA kernel. Every other program must be on the native path.
-    assert name == "stack" or 'custom_call_target="jax_embag_' in text
+    # These two have no CUDA kernel. Every other program must be on the native path.
+    assert name in ("stack", "vocabulary") or 'custom_call_target="jax_embag_' in text
     assert not re.search(r"f\d+\[\S* scatter\(", text)
