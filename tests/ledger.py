@@ -4,6 +4,7 @@ CI tests in several environments, and each lacks something: Flax, PyTorch or the
 with `--record` lists the tests that passed. A later run with `--remaining` takes the others.
 """
 
+import re
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,8 @@ NOT_SAMPLED = (
     "tests/primitives/test_bag_kernels.py",
     "tests/primitives/test_run_kernels.py",
 )
+# JAX is replacing these, and a case that uses one is seldom a test's first.
+UPCOMING = "remat|custom_jvp|custom_vjp"
 # `--no-skips` accepts a reason that starts with this, since no environment could run that test.
 HOST_LIMIT = "this system"
 
@@ -36,14 +39,13 @@ def add_options(parser):
 
 
 def sample_of(items):
-    """Each test's first case on the kernels and on the pure-JAX path, and its cases with remat."""
+    """Each test's first case on the kernels and on the pure-JAX path, and all `UPCOMING` cases."""
     sampled = [item for item in items if not item.nodeid.startswith(NOT_SAMPLED)]
     firsts = {}
     for item in sampled:
         test = item.nodeid.partition("[")[0]
         firsts.setdefault((test, bool(item.get_closest_marker("pure"))), item)
-    # JAX is replacing remat, and a case that uses it is seldom the first.
-    return {*firsts.values(), *(item for item in sampled if "remat" in item.name)}
+    return {*firsts.values(), *(item for item in sampled if re.search(UPCOMING, item.name))}
 
 
 class Ledger:

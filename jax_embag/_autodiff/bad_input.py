@@ -50,7 +50,7 @@ class Findings:
     def step(self, eqn: JaxprEqn, operands: Arrays) -> Arrays:
         if eqn.primitive is guard.primitive:
             self.checks += eqn.params["tree"].unflatten(operands)
-        elif traversal.contains(eqn, [guard.primitive.name]):
+        elif traversal.contains(eqn.primitive, eqn.params, [guard.primitive.name]):
             if nested := traversal.nested(eqn):
                 return self._enter(nested, operands)
             self._check_opaque_call(eqn, operands)

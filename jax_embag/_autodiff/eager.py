@@ -18,7 +18,6 @@ from jax.extend.core import (
     JaxprEqn,
     Literal,
     Primitive,
-    jaxprs_in_params,
     set_current_trace,
     take_current_trace,
 )
@@ -52,14 +51,13 @@ class _Watcher(jax.core.Trace):
         return self.parent_trace.stage_value(value)
 
     def process_primitive(self, primitive: Primitive, args: Arrays, params: PyTree, /) -> PyTree:
-        inner = (eqn for jaxpr in jaxprs_in_params(params) for eqn in jaxpr.eqns)
-        if primitive.name in _WATCHED or any(traversal.contains(eqn, _WATCHED) for eqn in inner):
+        if traversal.contains(primitive, params, _WATCHED):
             return self._traced(lambda: primitive.bind(*args, **params))
         return self.parent_trace.process_primitive(primitive, args, params)
 
     def _traced(self, operation: Callable[[], PyTree]) -> PyTree:
         def step(eqn: JaxprEqn, operands: Arrays) -> Arrays:
-            if not traversal.contains(eqn, _WATCHED):
+            if not traversal.contains(eqn.primitive, eqn.params, _WATCHED):
                 return jaxprs.rebind(eqn, operands)
             results, flag = _compiled(_Equation(_operation(eqn), eqn), operands)
             self.findings.flags += [] if flag is None else [flag]

@@ -1,7 +1,7 @@
 """The parts of JAX that are private or that change between its releases."""
 
 import functools
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import jax
@@ -16,6 +16,8 @@ from jax_embag._base.types import Arrays, ArrayType, Function, PyTree
 
 # The primitives that only run their one inner program on their operands.
 CALLS = ("call", "checkpoint", "closed_call", "eval_jaxpr", "jit", "remat2")
+# JAX is moving `custom_jvp`, `custom_vjp` and `remat` to these classes, which share one primitive.
+_CALL_CLASSES = ("CustomJVPTraced", "CustomVJPTraced", "RematTraced")
 
 # An operand or result of an equation.
 Atom: TypeAlias = Var | Literal
@@ -141,11 +143,19 @@ def open_jaxpr(jaxpr: Program) -> tuple[Jaxpr, Arrays]:
     return cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr)), getattr(jaxpr, "consts", ())
 
 
-def inner_jaxprs(eqn: JaxprEqn) -> list[Program]:
-    """The programs that an equation runs on its operands. A scatter's combiner is not one."""
-    params = [value for name, value in eqn.params.items() if name != "update_jaxpr"]
-    flat = [x for value in params for x in (value if isinstance(value, tuple) else [value])]
+def inner_jaxprs(params: Mapping[str, Any]) -> list[Program]:
+    """The programs that an equation runs, from its parameters. A scatter's combiner is not one."""
+    if type(call := params.get("_prim")).__name__ in _CALL_CLASSES:
+        return [getattr(call, "traced", cast(Any, call)).jaxpr]
+    values = [value for name, value in params.items() if name != "update_jaxpr"]
+    flat = [x for value in values for x in (value if isinstance(value, tuple) else [value])]
     return [x for x in flat if isinstance(x, Jaxpr | ClosedJaxpr)]
+
+
+def is_call(eqn: JaxprEqn) -> bool:
+    """Whether the equation only runs its inner program. It may have a derivative of its own."""
+    is_upcoming = type(eqn.params.get("_prim")).__name__ in _CALL_CLASSES
+    return is_upcoming or eqn.primitive.name in (*CALLS, "custom_jvp_call", "custom_vjp_call")
 
 
 def type_of_atom(atom: Atom) -> ArrayType:

@@ -7,12 +7,12 @@ one place that rebuilds a `jit`, `remat`, `cond`, `scan`, `while` or `shard_map`
 
 import enum
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Primitive
 from jax.interpreters import ad
 from jax.sharding import NamedSharding
 
@@ -48,10 +48,10 @@ def interpret(
     return read(jaxpr.outvars)
 
 
-def contains(eqn: JaxprEqn, names: Collection[str]) -> bool:
-    """Whether the equation, or one at any depth inside it, has a primitive of these names."""
-    inner = (x for jaxpr in compat.inner_jaxprs(eqn) for x in compat.open_jaxpr(jaxpr)[0].eqns)
-    return eqn.primitive.name in names or any(contains(x, names) for x in inner)
+def contains(primitive: Primitive, params: Mapping[str, object], names: Collection[str]) -> bool:
+    """Whether the operation, or one at any depth inside it, has a primitive of these names."""
+    inner = (x for jaxpr in compat.inner_jaxprs(params) for x in compat.open_jaxpr(jaxpr)[0].eqns)
+    return primitive.name in names or any(contains(x.primitive, x.params, names) for x in inner)
 
 
 class Flow(enum.Enum):
@@ -75,7 +75,7 @@ class Nested:
     """
 
     def __init__(self, eqn: JaxprEqn, flow: Flow = Flow.PLAIN) -> None:
-        self.eqn, self.bodies, self.first_input = eqn, compat.inner_jaxprs(eqn), 0
+        self.eqn, self.bodies, self.first_input = eqn, compat.inner_jaxprs(eqn.params), 0
         self.operand_flows = [flow] * len(eqn.invars)
         self.result_flows = [flow] * len(eqn.outvars)
 
@@ -242,5 +242,5 @@ def nested(eqn: JaxprEqn) -> Nested | None:
 
 def body_of_opaque_call(eqn: JaxprEqn) -> Program | None:
     """For an equation that is not `nested`: a program that it runs on its operands, if any."""
-    programs, count = compat.inner_jaxprs(eqn), len(eqn.invars)
+    programs, count = compat.inner_jaxprs(eqn.params), len(eqn.invars)
     return next((x for x in programs if len(compat.open_jaxpr(x)[0].invars) == count), None)

@@ -69,6 +69,8 @@ def with_own_rule(ids):
 
 
 with_own_rule.defvjp(lambda ids: (with_own_rule(ids), None), lambda *_: (None,))
+with_own_tangent = jax.custom_jvp(lambda ids: bags(FROZEN, ids))
+with_own_tangent.defjvps(None)
 
 
 def in_loop(_, ids):
@@ -96,6 +98,8 @@ USES = {
     "while": in_loop,
     "a predicate": in_predicate,
     "while under vmap": lambda t, i: jax.vmap(in_predicate, (None, 0))(t, jnp.stack([i, GOOD])),
+    "frozen in remat": lambda t, i: jax.checkpoint(bags)(FROZEN, i),
+    "custom_jvp": lambda t, i: with_own_tangent(i),
     "custom_vjp": lambda t, i: with_own_rule(i),
     "custom_vmap": lambda t, i: jax.custom_batching.sequential_vmap(lambda i: bags(FROZEN, i))(i),
 }
@@ -106,7 +110,7 @@ def test_whatever_the_loss_does_with_the_lookup(use):
     check(use)
 
 
-@pytest.mark.parametrize("name", ["jit", "vmap", "scan", "cond", "while"])
+@pytest.mark.parametrize("name", ["jit", "vmap", "scan", "cond", "while", "frozen in remat"])
 def test_outside_jit_ids_that_are_traced_further_in(name):
     check(USES[name], transform=lambda function: function)
 

@@ -105,6 +105,8 @@ SEPARABLE_PARTS = {
     ),
     "a row's median": of_table(lambda g, p: g * jnp.median(p, axis=1, keepdims=True)),
     "flatten, without state": optax.flatten(chain(optax.clip_by_global_norm(0.1), sgd)),
+    "custom_jvp": rule(lambda g, p: jax.nn.relu(g) * p),
+    "remat": rule(jax.checkpoint(lambda g, p: jnp.sin(g) * p)),
     "a loop": rule(lambda g, p: jax.lax.fori_loop(0, 3, lambda _, x: x / 2 + g, jnp.ones_like(p))),
     "a loop on a norm": rule(
         lambda g, p: jax.lax.while_loop(

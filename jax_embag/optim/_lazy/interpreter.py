@@ -59,10 +59,8 @@ def _step(eqn: JaxprEqn, operands: Values) -> Values:
     name = eqn.primitive.name
     wholes = [x for x in operands if isinstance(x, Whole)]
     has_rows = len(wholes) < len(operands)
-    if name == "jit" or (
-        has_rows and name in (*compat.CALLS, "custom_jvp_call", "custom_vjp_call")
-    ):
-        results = _run(compat.inner_jaxprs(eqn)[0], operands)
+    if name == "jit" or (has_rows and compat.is_call(eqn)):
+        results = _run(compat.inner_jaxprs(eqn.params)[0], operands)
         return [
             dataclasses.replace(x, source=_at(eqn, name).source)
             if isinstance(x, Mixed) and not x.source
