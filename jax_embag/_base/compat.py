@@ -16,8 +16,6 @@ from jax_embag._base.types import Arrays, ArrayType, Function, PyTree
 
 # The primitives that only run their one inner program on their operands.
 CALLS = ("call", "checkpoint", "closed_call", "eval_jaxpr", "jit", "remat2")
-# JAX is moving `custom_jvp`, `custom_vjp` and `remat` to these classes, which share one primitive.
-_CALL_CLASSES = ("CustomJVPTraced", "CustomVJPTraced", "RematTraced")
 
 # An operand or result of an equation.
 Atom: TypeAlias = Var | Literal
@@ -143,10 +141,18 @@ def open_jaxpr(jaxpr: Program) -> tuple[Jaxpr, Arrays]:
     return cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr)), getattr(jaxpr, "consts", ())
 
 
+def _body_of_upcoming_call(params: Mapping[str, Any]) -> Program | None:
+    """JAX is moving `custom_jvp`, `custom_vjp` and `remat` to objects that share one primitive."""
+    call: Any = params.get("_prim")
+    if type(call).__name__ not in ("CustomJVPTraced", "CustomVJPTraced", "RematTraced"):
+        return None
+    return cast(Program, getattr(call, "traced", call).jaxpr)
+
+
 def inner_jaxprs(params: Mapping[str, Any]) -> list[Program]:
     """The programs that an equation runs, from its parameters. A scatter's combiner is not one."""
-    if type(call := params.get("_prim")).__name__ in _CALL_CLASSES:
-        return [getattr(call, "traced", cast(Any, call)).jaxpr]
+    if (body := _body_of_upcoming_call(params)) is not None:
+        return [body]
     values = [value for name, value in params.items() if name != "update_jaxpr"]
     flat = [x for value in values for x in (value if isinstance(value, tuple) else [value])]
     return [x for x in flat if isinstance(x, Jaxpr | ClosedJaxpr)]
@@ -154,7 +160,7 @@ def inner_jaxprs(params: Mapping[str, Any]) -> list[Program]:
 
 def is_call(eqn: JaxprEqn) -> bool:
     """Whether the equation only runs its inner program. It may have a derivative of its own."""
-    is_upcoming = type(eqn.params.get("_prim")).__name__ in _CALL_CLASSES
+    is_upcoming = _body_of_upcoming_call(eqn.params) is not None
     return is_upcoming or eqn.primitive.name in (*CALLS, "custom_jvp_call", "custom_vjp_call")
 
 
