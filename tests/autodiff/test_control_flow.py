@@ -61,13 +61,17 @@ def in_shard_map(x, table, ids):
     return x * on_device(table, ids)
 
 
-@pytest.mark.parametrize("loss", [in_while, in_shard_map])
+def narrowed_and_widened(x, table, ids):
+    return x * total(narrowed(table).astype("float32"), ids)
+
+
+@pytest.mark.parametrize("loss", [in_while, in_shard_map, narrowed_and_widened])
 def test_converted_rows_are_those_of_the_converted_table(loss):
     assert_close(jax.jit(je.sparse_grad(loss))(1.0, TABLE, IDS), loss(1.0, TABLE, IDS))
 
 
 @needs_kernels
-@pytest.mark.parametrize("loss", [in_while, in_shard_map])
+@pytest.mark.parametrize("loss", [in_while, in_shard_map, narrowed_and_widened])
 def test_the_table_is_not_converted(loss):
     table = jax.ShapeDtypeStruct((10**6, 4), "float32")
     program = compiled(je.sparse_grad(loss), 1.0, table, IDS)
