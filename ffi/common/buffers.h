@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "ffi/common/types.h"
+#include "ffi/common/jobs.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace embag {
@@ -90,6 +90,19 @@ inline int32_t* AsInt32(Buffer buffer, const char* name, int64_t size) {
 inline uint32_t* AsUint32(Buffer buffer, const char* name, int64_t size) {
   Require(buffer.element_type() == DataType::U32, name, "be uint32");
   return static_cast<uint32_t*>(DataOfSize(buffer, name, size));
+}
+
+// Checks that the features lie inside `matrix`, and that 31 bits can number its elements.
+inline Columns AsColumns(const int64_t* starts, int64_t count, int64_t width,
+                         const DenseView& matrix) {
+  Require(count > 0 && width > 0 && matrix.rows * matrix.width <= kMaxIds &&
+              matrix.rows * count <= kMaxIds,
+          "the features", "not be empty, nor lie in a matrix of more than 2^31 - 2 elements");
+  for (int64_t i = 0; i < count; ++i) {
+    Require(0 <= starts[i] && starts[i] <= matrix.width - width, "a feature's columns",
+            "lie inside the matrix");
+  }
+  return {starts, count, width};
 }
 
 inline void* AsOptionalFloats(Buffer buffer, const char* name, int64_t size, Float type) {

@@ -42,14 +42,14 @@ class Frame {
     return scratch;
   }
 
-  // The first N operands or results, for naming: `auto [ids, table] = f.Operands<2>();`.
+  // N operands from `first` on, or the first N results, for naming: `auto [ids, table] = f.Operands<2>();`.
   template <size_t N>
-  std::array<Buffer, N> Operands() const {
-    return First(in, std::make_index_sequence<N>{});
+  std::array<Buffer, N> Operands(size_t first = 0) const {
+    return Take(in, first, std::make_index_sequence<N>{});
   }
   template <size_t N>
   std::array<Buffer, N> Results() const {
-    return First(out, std::make_index_sequence<N>{});
+    return Take(out, 0, std::make_index_sequence<N>{});
   }
 
   // Checks the numbers of operands and results, and that exactly the `in_place` operands share
@@ -90,9 +90,11 @@ class Frame {
 
  private:
   template <size_t... kIndices>
-  static std::array<Buffer, sizeof...(kIndices)> First(const Buffers& all,
+  static std::array<Buffer, sizeof...(kIndices)> Take(const Buffers& all, size_t first,
                                                        std::index_sequence<kIndices...>) {
-    return {all.at(kIndices)...};
+    Require(all.size() >= first + sizeof...(kIndices), "the call",
+            "have as many operands and results as its kernel");
+    return {all[first + kIndices]...};
   }
 
   template <typename T>

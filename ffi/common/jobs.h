@@ -65,6 +65,23 @@ struct PutJob {
   DenseView rows;  // With a stride of 0, one row serves every id.
 };
 
+// Where the rows of some features lie in a matrix that has all the features side by side. Bag
+// s * count + f is feature f's for sample s, and its row starts at column starts[f] of row s.
+struct Columns {
+  const int64_t* starts = nullptr;
+  int64_t count = 0;
+  int64_t width = 0;  // of each feature
+};
+
+// Several pooled sums, each of which writes its own columns of one matrix.
+struct PoolColumnsJob {
+  struct Part {
+    PoolJob pool;  // Its `out` is the whole matrix.
+    Columns columns;
+  };
+  std::vector<Part> parts;
+};
+
 // Copies blocks of columns from some matrices, the parts, into one joined matrix, or back.
 struct ColumnsJob {
   struct Block {

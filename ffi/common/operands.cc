@@ -5,17 +5,20 @@
 namespace embag {
 namespace {
 
-// A table that is only read. A uint8 table is quantized, and has the attributes `bits` and `width`.
-DenseView AsLookupTable(const Frame& f, Buffer buffer) {
-  if (buffer.element_type() != DataType::U8) return AsDenseView(buffer, "the table");
+DenseView AsQuantizedTable(Buffer buffer, int64_t bits, int64_t width) {
   const auto shape = buffer.dimensions();
-  const int64_t bits = f.Attribute<int64_t>("bits"), width = f.Attribute<int64_t>("width");
   Require(bits == 8 || bits == 4 || bits == 2, "bits", "be 8, 4 or 2");
   Require(shape.size() == 2 && shape[0] <= kMaxRows && 0 <= width && width <= kMaxWidth &&
               shape[1] == (width * bits + 7) / 8 + ScaleAndOffsetBytes(bits),
           "a quantized table", "have rows of its codes, a scale and an offset");
   const Float type = bits == 8 ? Float::kQ8 : bits == 4 ? Float::kQ4 : Float::kQ2;
   return {buffer.untyped_data(), type, shape[0], width, shape[1]};
+}
+
+// A table that is only read. A uint8 table is quantized, and has the attributes `bits` and `width`.
+DenseView AsLookupTable(const Frame& f, Buffer buffer) {
+  if (buffer.element_type() != DataType::U8) return AsDenseView(buffer, "the table");
+  return AsQuantizedTable(buffer, f.Attribute<int64_t>("bits"), f.Attribute<int64_t>("width"));
 }
 
 DenseView AsPooled(Buffer buffer, const char* name, const BagCSR& bags, const DenseView& table) {
@@ -51,7 +54,7 @@ void SetOffsets(BagCSR& bags, Buffer offsets) {
   RequireLimits(bags.num_ids, bags.num_bags);
 }
 
-BagCSR AsBags(const Frame& f, Buffer ids, Buffer offsets, int64_t num_rows) {
+BagCSR AsUnpaddedBags(Buffer ids, Buffer offsets, int64_t num_rows) {
   const auto shape = ids.dimensions();
   BagCSR bags{ids.untyped_data(), AreWide(ids), Size(ids)};
   if (Size(offsets) == 0) {
@@ -63,6 +66,11 @@ BagCSR AsBags(const Frame& f, Buffer ids, Buffer offsets, int64_t num_rows) {
   }
   SetOffsets(bags, offsets);
   bags.num_rows = num_rows;
+  return bags;
+}
+
+BagCSR AsBags(const Frame& f, Buffer ids, Buffer offsets, int64_t num_rows) {
+  BagCSR bags = AsUnpaddedBags(ids, offsets, num_rows);
   bags.has_padding = f.Attribute<bool>("has_padding");
   if (bags.has_padding) bags.padding = f.Attribute<int64_t>("padding");
   bags.offsets_checked = f.Attribute<bool>("offsets_checked");
@@ -274,6 +282,43 @@ FeatureJob MakeFeatureJob(const Frame& f) {
   job.out_weights =
       AsOptionalFloats(out_weights, "the joined weights", job.capacity, job.weight_type);
   Require(!job.out_weights || job.weights || Size(ids) == 0, "weights", "be given");
+  return job;
+}
+
+// Each part has the five operands of MakeSumJob, and a record in the attribute `parts`. The
+// attribute `starts` has the first column of each feature of each part in turn.
+PoolColumnsJob MakePoolColumnsJob(const Frame& f) {
+  struct Record {
+    int64_t features, width, bits, has_padding, padding, nan_on_bad_id;
+  };
+  const auto records = f.Attribute<ffi::Span<const int64_t>>("parts");
+  const auto starts = f.Attribute<ffi::Span<const int64_t>>("starts");
+  const size_t count = records.size() * sizeof(int64_t) / sizeof(Record);
+  f.Check(5 * count, 1);
+  const DenseView joined = AsDenseView(f.out[0], "the joined rows");
+  PoolColumnsJob job;
+  const int64_t* next_start = starts.begin();
+  for (size_t i = 0; i < count; ++i) {
+    const Record record = reinterpret_cast<const Record*>(records.begin())[i];
+    const auto [ids, offsets, table, weights, divisors] = f.Operands<5>(5 * i);
+    PoolJob pool;
+    pool.table = table.element_type() == DataType::U8
+                     ? AsQuantizedTable(table, record.bits, record.width)
+                     : AsDenseView(table, "the table");
+    pool.bags = AsUnpaddedBags(ids, offsets, pool.table.rows);
+    pool.bags.has_padding = record.has_padding;
+    if (record.has_padding) pool.bags.padding = record.padding;
+    pool.nan_on_bad_id = record.nan_on_bad_id;
+    pool.out = joined;
+    const Float type = pool.accumulation_type = AccumulationType(table, weights, divisors, f.out[0]);
+    pool.weights = AsOptionalFloats(weights, "weights", pool.bags.num_ids, type);
+    pool.divisors = AsOptionalFloats(divisors, "divisors", pool.bags.num_bags, type);
+    Require(record.features <= starts.end() - next_start, "starts", "list every feature");
+    job.parts.push_back({pool, AsColumns(next_start, record.features, pool.table.width, joined)});
+    Require(pool.bags.num_bags == joined.rows * record.features, "a part",
+            "have a bag for each sample and feature");
+    next_start += record.features;
+  }
   return job;
 }
 

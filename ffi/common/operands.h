@@ -27,6 +27,7 @@ PutJob MakePutJob(const Frame& f);
 MultiTakeJob MakeMultiTakeJob(const Frame& f);
 MultiTakeJob MakeMultiTakeTransposeJob(const Frame& f);
 FeatureJob MakeFeatureJob(const Frame& f);
+PoolColumnsJob MakePoolColumnsJob(const Frame& f);
 ColumnsJob MakeJoinColumnsJob(const Frame& f);
 ColumnsJob MakeSplitColumnsJob(const Frame& f);
 StackJob MakeStackJob(const Frame& f);
@@ -34,22 +35,8 @@ StackJob MakeStackJob(const Frame& f);
 // These are in run_operands.cc.
 SortJob MakeSortJob(const Frame& f);
 CoalesceJob MakeCoalesceJob(const Frame& f);
-RunJob AsRunJob(const Frame& f, Action action, size_t num_tables, int64_t num_constants);
-
-template <Action kAction>
-RunJob MakeRunJob(const Frame& f) {
-  constexpr int kCount = kAction == Action::kAdd ? 1 : 0;  // of tables, and of constants
-  return AsRunJob(f, kAction, kCount, kCount);
-}
-
-template <int kRule>
-RunJob MakeStepJob(const Frame& f) {
-  using Rule = RuleAt<kRule>;
-  const Action action = Rule::kPer == Per::kRow ? Action::kRowStep : Action::kElementStep;
-  RunJob job = AsRunJob(f, action, Rule::kStates, sizeof(Rule) / sizeof(float));
-  job.rule = kRule;
-  return job;
-}
+StepJob MakeStepJob(const Frame& f);
+EntriesStepJob MakeEntriesStepJob(const Frame& f);
 
 // These are in vocabulary_operands.cc.
 FindJob MakeFindJob(const Frame& f);

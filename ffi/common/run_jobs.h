@@ -87,23 +87,37 @@ struct CoalesceJob {
   SortedGrad out;  // without offsets, and with as many runs as the table has rows
 };
 
-enum class Action : uint8_t {
-  kNorms,        // out[run] = the 2-norm of the run's sum, unscaled
-  kSums,         // out[run] = the run's scaled sum
-  kAdd,          // tables[0][row] += the scaled sum + constants[0] * tables[0][row]
-  kElementStep,  // out[run] = the step that a rule makes of the scaled sum
-  kRowStep,      // out[run] = the factor that a rule makes of scale * values[run], which is a norm
+// Sums each run and makes an update of it, in one pass:
+//
+//   update = rate * the rule's step for the run's scaled sum + decay * table[row]
+//
+// The states change in place. A run whose row lies outside the table changes nothing, and its update
+// is zero. Every float but the table's has the type of the runs' values.
+struct StepJob {
+  SortedGrad runs;
+  int64_t num_rows = kMaxRows;  // of the states and the table
+  int rule = 0;                 // a number from optimizer_rules.h; 0 is the identity
+  const void* constants = nullptr;
+  DenseView states[kMaxStates];
+  DenseView row_state;
+  // One for each run, or null. They replace the sums' own where a device has only some columns.
+  const void* mean_squares = nullptr;
+  const void* rate = nullptr;   // or null for 1
+  const void* decay = nullptr;  // or null for 0
+  DenseView table;              // needed only to be added to, for a decay, or by the rule
+
+  // What to do with the results. Unused runs get zeros.
+  bool adds = false;               // table[row] += update, in place and rounded once
+  const uint32_t* seed = nullptr;  // if given, that addition rounds to 16 bits stochastically
+  DenseView updates;               // a row for each run, or empty
+  void* norms = nullptr;           // the 2-norm of each run's unscaled sum; only without a rule
 };
 
-struct RunJob {
-  Action action = Action::kNorms;
-  int rule = 0;  // for a step, the rule's number in optimizer_rules.h
-  SortedGrad runs;
-  DenseView out;                      // a row for each run; zeros for unused runs
-  DenseView tables[kMaxStates];       // changed in place: kAdd's table, or a rule's states
-  const void* constants = nullptr;    // of the values' type; optional for kAdd
-  const uint32_t* seed = nullptr;     // if given, kAdd rounds to 16-bit types stochastically
-  const void* value_norms = nullptr;  // the norms of the values' rows, or null; see cpu/ops/runs.cc
+// A step that adds to the table, from entries that are not sorted. Only the CPU has it.
+struct EntriesStepJob {
+  const uint32_t* keys = nullptr;  // as in a SortJob
+  StepJob step;  // Of its runs, only the entries, without positions, the values and the scale are set.
+  Columns columns;  // where each bag's row lies in the values
 };
 
 }  // namespace embag

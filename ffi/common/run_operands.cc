@@ -46,7 +46,7 @@ SortedGrad AsSortedEntries(const std::array<Buffer, 6>& buffers, Float type) {
   return runs;
 }
 
-// The ten arrays that every kernel on runs starts with.
+// The ten arrays that a step on runs starts with.
 SortedGrad AsSortedGrad(const Frame& f) {
   const auto [count, rows, offsets, bag_ids, weights, position_in_bag, values_buffer, argmax, scale,
               run_scales] = f.Operands<10>();
@@ -62,6 +62,58 @@ SortedGrad AsSortedGrad(const Frame& f) {
   runs.scale = AsOptionalFloats(scale, "the scale", 1, values.type);
   runs.run_scales = AsOptionalFloats(run_scales, "the runs' scales", runs.capacity, values.type);
   return runs;
+}
+
+// Reads what follows the gradient in a step's call, from operand `first` on: the constants, mean
+// squares, rate, decay and seed, then the rule's states with any row state last, and then the table.
+// The results are the states, the table if the attribute `adds` is set, the updates and the norms.
+StepJob AsStepJob(const Frame& f, size_t first, const SortedGrad& runs, int64_t width) {
+  StepJob job;
+  job.runs = runs;
+  job.adds = f.Attribute<bool>("adds");
+  job.rule = RuleNumber(f.Attribute<std::string_view>("rule"));
+  Require(job.rule < kNumRules, "the rule", "be one of optimizer_rules.h");
+  Require(runs.scale, "the scale", "be given");
+  const Float type = runs.values.type;
+  const size_t first_state = first + 5;
+  const auto changed = [&](Buffer buffer, const char* name, int64_t columns) {
+    const DenseView view = AsTable(buffer, name, columns);
+    Require((job.num_rows == kMaxRows || view.rows == job.num_rows) &&
+                (view.rows == 0 || view.width == columns),
+            name, "be as high as the other arrays, and as wide as the rule needs");
+    Require(view.type == type || (type == Float::kF32 && SizeOf(view.type) == 2), name,
+            "have the values' type");
+    job.num_rows = view.rows;
+    return view;
+  };
+  const auto state = [&](size_t i, int64_t columns) {
+    Require(FloatType(f.out[i], "a state") == type, "a state", "have the values' type");
+    return changed(f.out[i], "a state", columns);
+  };
+  bool reads_table = job.adds;
+  WithRule<float>(job.rule, [&](auto rule) {
+    const size_t states = rule.kStates + rule.kHasRowState, in_place = states + job.adds;
+    f.Check(first_state + states + 1, in_place + 2, {first_state, in_place});
+    for (int i = 0; i < rule.kStates; ++i) job.states[i] = state(i, width);
+    if (rule.kHasRowState) job.row_state = state(rule.kStates, 1);
+    constexpr int64_t kConstants = sizeof rule / sizeof(float);  // An empty rule takes one byte.
+    job.constants = AsOptionalFloats(f.in[first], "the constants", kConstants, type);
+    Require(job.constants || kConstants == 0, "the constants", "be given");
+    reads_table |= rule.kReadsParameter;
+  });
+  job.mean_squares = AsOptionalFloats(f.in[first + 1], "the mean squares", runs.capacity, type);
+  job.rate = AsOptionalFloats(f.in[first + 2], "the rate", 1, type);
+  job.decay = AsOptionalFloats(f.in[first + 3], "the decay", 1, type);
+  if (Size(f.in[first + 4]) > 0) job.seed = AsUint32(f.in[first + 4], "the seed", 1);
+  if (reads_table || job.decay) job.table = changed(f.in.back(), "the table", width);
+
+  const Buffer updates = f.out[f.out.size() - 2];
+  if (void* data = AsOptionalFloats(updates, "the updates", runs.capacity * width, type)) {
+    job.updates = {data, type, runs.capacity, width};
+  }
+  job.norms = AsOptionalFloats(f.out.back(), "the norms", runs.capacity, type);
+  Require(!job.norms || job.rule == 0, "a step that gives norms", "have no rule");
+  return job;
 }
 
 }  // namespace
@@ -101,41 +153,25 @@ CoalesceJob MakeCoalesceJob(const Frame& f) {
   return job;
 }
 
-// The operands are the gradient, the constants, the seed and the tables. The results are the
-// tables, changed in place, and then `out`, which kAdd lacks.
-RunJob AsRunJob(const Frame& f, Action action, size_t num_tables, int64_t num_constants) {
-  constexpr size_t kFirstTable = 12;
-  const bool adds = action == Action::kAdd;
-  f.Check(kFirstTable + num_tables, num_tables + !adds, {kFirstTable, num_tables});
-  const Buffer constants = f.in[kFirstTable - 2], seed = f.in[kFirstTable - 1];
-  RunJob job;
-  job.action = action;
-  job.runs = AsSortedGrad(f);
-  const DenseView& values = job.runs.values;
-  Require(job.runs.scale || action == Action::kNorms, "the scale", "be given");
-  if (action == Action::kRowStep) {
-    Require(!job.runs.offsets && !job.runs.run_scales && values.width == 1, "the gradient",
-            "be one column of norms, without offsets or the runs' scales");
-  }
-  job.constants = AsOptionalFloats(constants, "the constants", num_constants, values.type);
-  Require(job.constants || adds || num_constants == 0, "the constants", "be given");
-  if (Size(seed) > 0) job.seed = AsUint32(seed, "the seed", 1);
+StepJob MakeStepJob(const Frame& f) {
+  const SortedGrad runs = AsSortedGrad(f);
+  return AsStepJob(f, 10, runs, runs.values.width);
+}
 
-  for (size_t i = 0; i < num_tables; ++i) {
-    const DenseView& table = job.tables[i] = AsTable(f.out[i], "a table", values.width);
-    Require(table.rows == job.tables[0].rows && (table.rows == 0 || table.width == values.width),
-            "a table", "be as high as the others and as wide as the values");
-    Require(table.type == values.type ||
-                (adds && values.type == Float::kF32 && SizeOf(table.type) == 2),
-            "a table", "have the values' type");
-  }
-  if (adds) return job;
-  job.out = AsRows(f.out.back(), "the result");
-  const int64_t width = action == Action::kNorms ? 1 : values.width;
-  Require(job.out.type == values.type && job.out.rows == job.runs.capacity &&
-              (job.out.rows == 0 || job.out.width == width),
-          "the result", "have a row for each run, of the values' type");
-  return job;
+// The attributes `starts` and `width` say where the bags' rows lie in the values.
+EntriesStepJob MakeEntriesStepJob(const Frame& f) {
+  const auto [keys, bag_ids, weights, no_positions, values, scale] = f.Operands<6>();
+  SortedGrad runs;
+  runs.values = AsValues(values);
+  Require(Size(no_positions) == 0, "the positions", "be absent");
+  runs.entries = AsEntries(bag_ids, weights, no_positions, runs.values.type);
+  runs.scale = AsOptionalFloats(scale, "the scale", 1, runs.values.type);
+  const auto starts = f.Attribute<ffi::Span<const int64_t>>("starts");
+  const Columns columns =
+      AsColumns(starts.begin(), starts.size(), f.Attribute<int64_t>("width"), runs.values);
+  const StepJob step = AsStepJob(f, 6, runs, columns.width);
+  Require(step.adds, "a step on unsorted entries", "add to its table");
+  return {AsUint32(keys, "the keys", runs.entries.size), step, columns};
 }
 
 float* ResultOfReadBarrier(const Frame& f) {

@@ -28,6 +28,7 @@ int64_t ScratchIds(const GradientJob& job) { return job.bags.num_ids + 1; }
 int64_t ScratchIds(const CountJob& job) { return job.bags.num_ids + 1; }
 int64_t ScratchIds(const SortJob& job) { return job.entries.size + 1; }
 int64_t ScratchIds(const CoalesceJob& job) { return job.entries.size + 1; }
+int64_t ScratchIds(const EntriesStepJob& job) { return job.step.runs.entries.size + 1; }
 int64_t ScratchIds(const MultiTakeJob& job) { return job.tables.size() * (job.joined.rows + 1); }
 
 // Other operations also pool, from temporary arrays. Only a user's table should move to huge pages.
@@ -86,8 +87,7 @@ struct Handlers {
     if (kBytesPerId > 0) scratch[name] = kBytesPerId;
   }
 
-  template <int... kRule>
-  explicit Handlers(std::integer_sequence<int, kRule...>) {
+  Handlers() {
     Add<MakeSumJob, PoolFromTable<PoolSum>>("pool");
     Add<MakeSumGradientJob, TableGradient, kScratchBytesPerId>("pool_transpose");
     Add<MakeRowDotJob, RowDot>("row_dot");
@@ -102,6 +102,7 @@ struct Handlers {
     Add<MakeMultiTakeTransposeJob, MultiTakeTranspose, kMultiScratchBytesPerId>(
         "multi_take_transpose");
     Add<MakeFeatureJob, JoinFeatures>("join_features");
+    Add<MakePoolColumnsJob, PoolColumns>("pool_columns");
     Add<MakeJoinColumnsJob, MoveColumns>("join_columns");
     Add<MakeSplitColumnsJob, MoveColumns>("split_columns");
     Add<MakeStackJob, StackTables>("stack_tables");
@@ -109,10 +110,8 @@ struct Handlers {
     Add<KeysToDrop, ClearKeys>("drop_entries");
     Add<MakeSortJob, SortEntries, kSortScratchBytesPerId>("sort");
     Add<MakeCoalesceJob, Coalesce, kScratchBytesPerId>("coalesce");
-    Add<MakeRunJob<Action::kNorms>, ConsumeRuns>("run_norms");
-    Add<MakeRunJob<Action::kSums>, ConsumeRuns>("run_sums");
-    Add<MakeRunJob<Action::kAdd>, ConsumeRuns>("add_runs");
-    (Add<MakeStepJob<kRule>, ConsumeRuns>(RuleAt<kRule>::kName), ...);
+    Add<MakeStepJob, StepRuns>("step_runs");
+    Add<MakeEntriesStepJob, StepEntries, kSortScratchBytesPerId>("step_entries");
     Add<MakeFindJob, FindKeys>("find_keys");
     Add<MakeInsertJob, InsertKeys>("insert_keys");
     Add<ResultOfReadBarrier, WriteOne>("read_barrier");
@@ -122,12 +121,12 @@ struct Handlers {
 }  // namespace
 
 NB_MODULE(_cpu, module) {
-  module.def("registrations", [] { return Handlers(kRuleNumbers).capsules; });
+  module.def("registrations", [] { return Handlers().capsules; });
   module.def("available_isas", AvailableIsas);
   module.def("active_isa", ActiveIsa);
   module.def("select_isa", SelectIsa);
   module.def("enable_huge_pages", EnableHugePages);
-  module.attr("SCRATCH_BYTES_PER_ID") = Handlers(kRuleNumbers).scratch;
+  module.attr("SCRATCH_BYTES_PER_ID") = Handlers().scratch;
 }
 
 }  // namespace embag

@@ -41,8 +41,7 @@ struct Handlers {
     scratch[name] = nanobind::make_tuple(need.fixed_bytes, need.bytes_per_id, need.partial_rows);
   }
 
-  template <int... kRule>
-  explicit Handlers(std::integer_sequence<int, kRule...>) {
+  Handlers() {
     Add<MakeSumJob, PoolSum>("pool", kForSums);
     Add<MakeSumGradientJob, TableGradient>("pool_transpose", kForGradients);
     Add<MakeRowDotJob, RowDot>("row_dot", kForBagIds);
@@ -58,10 +57,7 @@ struct Handlers {
     Add<MakeFeatureJob, JoinFeatures>("join_features", kForJoining);
     Add<MakeEntriesJob, ListEntries>("list_entries", kForNothing);
     Add<MakeSortJob, SortEntries>("sort", kForSorting);
-    Add<MakeRunJob<Action::kNorms>, ConsumeRuns>("run_norms", kForSums);
-    Add<MakeRunJob<Action::kSums>, ConsumeRuns>("run_sums", kForSums);
-    Add<MakeRunJob<Action::kAdd>, ConsumeRuns>("add_runs", kForSums);
-    (Add<MakeStepJob<kRule>, ConsumeRuns>(RuleAt<kRule>::kName, kForSums), ...);
+    Add<MakeStepJob, StepRuns>("step_runs", kForSums);
     Add<ResultOfReadBarrier, WriteOne>("read_barrier", kForNothing);
   }
 };
@@ -69,9 +65,9 @@ struct Handlers {
 }  // namespace
 
 NB_MODULE(_cuda, module) {
-  module.def("registrations", [] { return Handlers(kRuleNumbers).capsules; });
+  module.def("registrations", [] { return Handlers().capsules; });
   module.def("probe_device", ProbeDevice, nanobind::call_guard<nanobind::gil_scoped_release>());
-  module.attr("SCRATCH_NEEDS") = Handlers(kRuleNumbers).scratch;
+  module.attr("SCRATCH_NEEDS") = Handlers().scratch;
   module.attr("PIECE") = kPiece;
   module.attr("BYTES_PER_SLOT") = kBytesPerSlot;
 }

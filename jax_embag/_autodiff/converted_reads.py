@@ -15,6 +15,7 @@ from jax_embag._primitives.bag_kernel import BagKernel
 from jax_embag._primitives.kernel import KERNELS
 from jax_embag._primitives.multi_take import multi_take, multi_take_with_vjp
 from jax_embag._primitives.pool import pool
+from jax_embag._primitives.pool_columns import Sum, pool_columns
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.table_sharding import Role
 
@@ -34,6 +35,8 @@ def table_positions(eqn: JaxprEqn) -> Sequence[int]:
         return jax.tree.leaves(eqn.params["tree"].unflatten(positions)[1])
     if eqn.primitive in (multi_take.primitive, multi_take_with_vjp.primitive):
         return positions[1:]
+    if eqn.primitive is pool_columns.primitive:
+        return jax.tree.leaves([x.table for x in eqn.params["tree"].unflatten(positions)])
     return positions[:1] if eqn.primitive.name in _GATHERS else ()
 
 
@@ -47,6 +50,10 @@ def look_up(eqn: JaxprEqn, operands: list[Array], casts: Mapping[int, Sequence[D
     unflatten = params.pop("tree").unflatten
     if kernel := _bag_kernel(eqn):
         return jax.tree.leaves(kernel(*_converted(dtypes, *unflatten(operands)), **params))
+    if eqn.primitive is pool_columns.primitive:
+        pairs = zip(table_positions(eqn), unflatten(operands), strict=True)
+        sums = (Sum(*_converted(casts[k], *x)) if casts.get(k) else x for k, x in pairs)
+        return [pool_columns(*sums, **params)]
     for k, of_table in casts.items():  # The tables share only their last type.
         operands[k] = _cast(operands[k], of_table[:-1])
     ids, *tables = unflatten(operands)

@@ -15,6 +15,7 @@ from jax_embag._base import compat, jaxprs
 from jax_embag._base.promotion import is_float
 from jax_embag._base.types import Array, Function, PyTree, Scalar
 from jax_embag._formats.gradients import CooGrad
+from jax_embag._primitives.join_columns import find_columns
 from jax_embag._primitives.list_entries import drop_entries
 from jax_embag._primitives.read_barrier import read_barrier
 from jax_embag._sharding import mesh as meshes
@@ -208,12 +209,14 @@ def _to_wait_for(gradient: CooGrad) -> PyTree:
 
     A barrier keeps its operands in memory until the backward pass ends, so it gets few. The bag ids
     are left out, since they are ready when the keys are. Of many keys it gets only the first, so
-    that the sort can free the others.
+    that the sort can free the others. Of values that are columns of a joined cotangent it gets that
+    cotangent, so that they need not be copied out of it.
     """
     keys = gradient.keys
     if isinstance(keys.size, int) and keys.size >= _MANY_KEYS and not any(meshes.spec_of(keys)):
         keys = keys[:1]
-    return keys, gradient.values, gradient.weights, gradient.argmax, gradient.scale
+    values, _ = find_columns(gradient.values)
+    return keys, values, gradient.weights, gradient.argmax, gradient.scale
 
 
 def _barrier_after(results: PyTree) -> Scalar:

@@ -166,6 +166,9 @@ class SortedGrad(FactoredGrad):
         return meshes.map_shards(on_device, sharding.mesh, (self, *operands), specs, out_specs)
 
 
+Gradient = CooGrad | SortedGrad
+
+
 @always_jit()
 def _in_use_on_shards(runs: SortedGrad) -> Array:
     return runs.map_shards(SortedGrad.in_use, (), (), [runs.spec[:1]])[0]

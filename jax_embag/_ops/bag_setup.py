@@ -123,7 +123,16 @@ def _max_norm_scales(
     return norm_scales(norms, max_norm, unit, boost), boost
 
 
-def divisors_and_weights(
+def as_weighted_sum(
+    bags: BagCSR, weights: Array | None, mode: str, wide: DType
+) -> tuple[BagCSR, Array | None]:
+    """Returns the bags with the mode's divisors, and the weights that `pool` then needs."""
+    weights = None if weights is None else weights.astype(wide)
+    divisors, weights = _divisors_and_weights(bags, weights, mode, wide)
+    return bags.replace(divisors=divisors), weights
+
+
+def _divisors_and_weights(
     bags: BagCSR, weights: Array | None, mode: str, dtype: DType
 ) -> tuple[Array | None, Array | None]:
     """Returns the mode's divisors, and equivalent weights that carry the divisors' derivatives."""

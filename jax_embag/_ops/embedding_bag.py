@@ -162,27 +162,32 @@ def _refuse_twice_given(bags: Bags, offsets: object, weights: object) -> None:
         )
 
 
-def pool_bags(
-    table: Array, arrays: BagArrays, dtype: DType, options: Options, closed: bool = True
+@always_jit(2, 3, 4)
+def _pool_bags(
+    table: Array, arrays: BagArrays, dtype: DType, options: Options, closed: bool
 ) -> Array:
     """Pools checked bags in one table. `closed` says whether the offsets have a closing one."""
+    bags, weights = as_bag_csr(arrays, table.shape[0], options, closed)
+    pooled = pool_by_mode(bags, table, weights, dtype, options)
+    samples = arrays.ids.shape[:-1] if arrays.offsets is None else (bags.num_bags,)
+    return meshes.reshape_leading(pooled, samples, 1)
+
+
+def as_bag_csr(
+    arrays: BagArrays, num_rows: int, options: Options, closed: bool = True
+) -> tuple[BagCSR, Array | None]:
+    """Returns checked bags and their weights in the form that `pool_by_mode` takes."""
     (ids, offsets), weights = bag_setup.as_kernels_take(arrays.ids, arrays.offsets), arrays.weights
     if offsets is not None and not closed:
         closing = jnp.full(1, 0 if offsets.size == 0 else ids.size, np.int32)
         offsets = jnp.concatenate([offsets, closing])
-    bags = bag_setup.make_bags(ids, offsets, table.shape[0], options)
+    bags = bag_setup.make_bags(ids, offsets, num_rows, options)
     if offsets is None:
         bags = bags.replace(ids=meshes.reshape_leading(bags.ids, (math.prod(ids.shape[:-1]),), 1))
 
     if weights is not None:
         weights = meshes.reshape_leading(meshes.reshard_like(weights, ids), bags.ids.shape)
-    pooled = pool_by_mode(bags, table, weights, dtype, options)
-    return meshes.reshape_leading(
-        pooled, ids.shape[:-1] if offsets is None else (bags.num_bags,), 1
-    )
-
-
-_pool_bags = always_jit(2, 3, 4)(pool_bags)
+    return bags, weights
 
 
 def pool_by_mode(
@@ -198,13 +203,10 @@ def pool_by_mode(
         spec = bag_axes, meshes.without(columns, bag_axes)
         return meshes.reshard(pooled, meshes.explicit_mesh([pooled]), spec)
     wide = bags.accumulation_dtype(dtype, table, weights)
-    weights = None if weights is None else weights.astype(wide)
-    divisors, weights = bag_setup.divisors_and_weights(bags, weights, options.mode, wide)
+    bags, weights = bag_setup.as_weighted_sum(bags, weights, options.mode, wide)
     kernel: Callable[..., Array]
     if options.mode == "max":
         kernel = max_pool if options.forward_mode else max_pool_with_vjp
     else:
         kernel = bag_setup.weighted_sum(weights, options)
-    return bag_setup.read_scaled(
-        kernel, bags.replace(divisors=divisors), table, options, dtype, wide
-    )
+    return bag_setup.read_scaled(kernel, bags, table, options, dtype, wide)

@@ -19,9 +19,9 @@ from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import accumulation_dtype, common_type
 from jax_embag._base.types import Array, DType, Shape
 from jax_embag._formats.bag_csr import NO_ROW, BagCSR, kernel_ids
-from jax_embag._ops.bag_setup import inverse_counts
+from jax_embag._ops import bag_setup
 from jax_embag._ops.embedding_bag import BagArrays, pool_by_mode
-from jax_embag._primitives.join_columns import join_columns
+from jax_embag._primitives.join_columns import fits_kernels, join_columns
 from jax_embag._primitives.join_features import (
     NONE,
     Feature,
@@ -29,6 +29,8 @@ from jax_embag._primitives.join_features import (
     join_features,
     rows_in_stack,
 )
+from jax_embag._primitives.pool import pool, pool_with_vjp
+from jax_embag._primitives.pool_columns import Sum, pool_columns
 from jax_embag._sharding import mesh as meshes
 from jax_embag._validation.options import Options
 
@@ -63,10 +65,27 @@ class Source(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Unpooled:
+    """A weighted sum that is left to `concatenate`, which can pool it straight into its columns."""
+
+    bags: BagCSR
+    weights: Array | None
+    samples: Shape = jax.tree.static()
+    dtype: DType = jax.tree.static()
+    forward_mode: bool = jax.tree.static()
+
+    def pooled(self, stack: Array, num_features: int) -> Array:
+        kernel = pool if self.forward_mode else pool_with_vjp
+        rows = kernel(self.bags, stack, self.weights, dtype=self.dtype)
+        return rows.reshape(*self.samples, num_features * stack.shape[1])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Group:
     """The pooled rows of some features, side by side, and the positions of those features."""
 
-    rows: Array
+    rows: Array | Unpooled
     members: tuple[int, ...] = jax.tree.static()
 
 
@@ -76,15 +95,39 @@ def pool_groups(
     """Pools each group in one call. Without `side_by_side`, each feature is returned separately."""
     groups = []
     for members in _grouped(lookups, sources):
-        pooled = _pool_group([lookups[i] for i in members], [sources[i] for i in members])
-        if side_by_side:
-            *samples, count, width = pooled.shape
-            mesh, spec = meshes.explicit_mesh([pooled]), meshes.spec_of(pooled)[:-2]
-            rows = meshes.reshard(pooled, mesh, spec).reshape(*samples, count * width)
-            groups.append(Group(rows, tuple(members)))
-        else:
-            groups += map(Group, jnp.unstack(pooled, axis=-2), [(i,) for i in members])
+        stack, _, samples, _ = sources[members[0]]
+        joined = _join_group([lookups[i] for i in members], [sources[i] for i in members])
+        groups += pool_group(*joined, stack, samples, members, side_by_side)
     return groups
+
+
+def pool_group(
+    bags: BagCSR,
+    weights: Array | None,
+    lookup: FeatureLookup,
+    stack: Array,
+    samples: Shape,
+    members: Sequence[int],
+    side_by_side: bool,
+) -> list[Group]:
+    """Pools the features' joined bags, with the options and the type of `lookup`."""
+    *_, options, dtype = lookup
+    is_sum = options.mode != "max" and options.max_norm is None
+    mesh = meshes.explicit_mesh(jax.tree.leaves([bags, weights, stack]))
+    if side_by_side and is_sum and not mesh and not bags.in_parts:
+        wide = bags.accumulation_dtype(dtype, stack, weights)
+        bags, weights = bag_setup.as_weighted_sum(bags, weights, options.mode, wide)
+        if options.scale_grad_by_freq:
+            bags = bags.replace(gradient_scales=bag_setup.inverse_counts(bags, wide))
+        return [Group(Unpooled(bags, weights, samples, dtype, options.forward_mode), (*members,))]
+    pooled = pool_by_mode(bags, stack, weights, dtype, options)
+    if len(members) == 1:
+        return [Group(meshes.reshape_leading(pooled, samples, 1), (*members,))]
+    pooled = meshes.reshape_leading(pooled, (*samples, len(members)), 1)
+    if not side_by_side:
+        return [*map(Group, jnp.unstack(pooled, axis=-2), [(i,) for i in members])]
+    pooled = meshes.reshard(pooled, meshes.explicit_mesh([pooled]), meshes.spec_of(pooled)[:-2])
+    return [Group(pooled.reshape(*samples, len(members) * stack.shape[1]), (*members,))]
 
 
 def _grouped(lookups: Sequence[FeatureLookup], sources: Sequence[Source]) -> Iterable[list[int]]:
@@ -96,7 +139,7 @@ def _grouped(lookups: Sequence[FeatureLookup], sources: Sequence[Source]) -> Ite
         parts = _num_parts(arrays), meshes.spec_of(arrays.ids)[0]
         weights = None if arrays.weights is None else accumulation_dtype(arrays.weights.dtype)
         kind = id(stack), options, lookup.dtype, samples, parts, weights
-        # For `scale_grad_by_freq`, `_pool_group` gives each feature a separate range of ids. A new
+        # For `scale_grad_by_freq`, `_join_group` gives each feature a separate range of ids. A new
         # group starts once those ranges no longer fit the ids' type.
         number, rows = latest.get(kind, (0, 0))
         if options.scale_grad_by_freq and rows + lookup.height > max(2**31 - 1, stack.shape[0]):
@@ -106,10 +149,12 @@ def _grouped(lookups: Sequence[FeatureLookup], sources: Sequence[Source]) -> Ite
     return groups.values()
 
 
-def _pool_group(lookups: list[FeatureLookup], sources: list[Source]) -> Array:
-    """The rows of F features, as `[..., F, D]`."""
+def _join_group(
+    lookups: list[FeatureLookup], sources: list[Source]
+) -> tuple[BagCSR, Array | None, FeatureLookup]:
+    """Returns the features' bags as one batch, its weights, and how it remains to be pooled."""
     *_, options, dtype = lookups[0]
-    stack, _, samples, first_bag = sources[0]
+    stack, _, _, first_bag = sources[0]
     arrays = _alike(
         [x.arrays for x in (sources if first_bag is None else sources[:1])], stack, dtype
     )
@@ -121,10 +166,9 @@ def _pool_group(lookups: list[FeatureLookup], sources: list[Source]) -> Array:
         unshared = [x._replace(first_row=row) for x, row in zip(features, starts, strict=True)]
         counted, _ = _join(arrays, sources, unshared, options, end)
         wide = bags.accumulation_dtype(dtype, stack, weights)
-        bags = bags.replace(gradient_scales=inverse_counts(counted, wide))
+        bags = bags.replace(gradient_scales=bag_setup.inverse_counts(counted, wide))
         options = dataclasses.replace(options, scale_grad_by_freq=False)
-    pooled = pool_by_mode(bags, stack, weights, dtype, options)
-    return meshes.reshape_leading(pooled, (*samples, len(lookups)), 1)
+    return bags, weights, lookups[0]._replace(options=options)
 
 
 def _join(
@@ -238,15 +282,29 @@ def _laid_end_to_end(arrays: list[BagArrays], features: list[Feature]) -> list[F
 
 
 @always_jit()
-def concatenate(groups: Sequence[Group]) -> Array:
-    """Concatenates the features' rows along the last axis, in the order of their positions."""
-    widths = [group.rows.shape[-1] // len(group.members) for group in groups]
+def concatenate(groups: Sequence[Group], stacks: Sequence[Array]) -> Array:
+    """Concatenates the features' rows along the last axis, in the order of their positions.
+
+    `stacks` has each group's stack. A group cannot hold it, since `jit` would return a copy.
+    """
+    widths = [stack.shape[1] for stack in stacks]
     group_of = {member: i for i, group in enumerate(groups) for member in group.members}
     # Features that are neighbours in both their group and the result are one block.
     runs = itertools.groupby(group_of[member] for member in sorted(group_of))
     blocks = tuple((i, widths[i] * len([*run])) for i, run in runs)
 
-    parts = [group.rows for group in groups]
+    sums = [group.rows for group in groups if isinstance(group.rows, Unpooled)]
+    if len(sums) == len(groups) > 1 and len({x.dtype for x in sums}) == 1 and 0 not in widths:
+        first = sums[0]
+        if fits_kernels(shape := (*first.samples, sum(width for _, width in blocks))):
+            operands = (Sum(x.bags, stack, x.weights) for x, stack in zip(sums, stacks, strict=True))
+            params = {"blocks": blocks, "dtype": first.dtype, "forward_mode": first.forward_mode}
+            return pool_columns(*operands, **params).reshape(shape)
+
+    parts = [
+        x.rows.pooled(stack, len(x.members)) if isinstance(x.rows, Unpooled) else x.rows
+        for x, stack in zip(groups, stacks, strict=True)
+    ]
     dtype, mesh = common_type({x.dtype for x in parts}), meshes.explicit_mesh(parts)
     spec, samples = max(meshes.spec_of(x)[:-1] for x in parts), parts[0].shape[:-1]
     parts = [meshes.reshard(x, mesh, spec).astype(dtype) for x in parts]

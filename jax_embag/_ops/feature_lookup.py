@@ -13,7 +13,7 @@ from jax_embag._formats.bag_csr import kernel_ids
 from jax_embag._formats.bags import Bags
 from jax_embag._formats.keyed_bags import KeyedBags
 from jax_embag._ops import bag_setup, feature_groups
-from jax_embag._ops.embedding_bag import BagArrays, check_bags, pool_bags
+from jax_embag._ops.embedding_bag import BagArrays, as_bag_csr, check_bags
 from jax_embag._ops.feature_groups import FeatureLookup, Group, Source
 from jax_embag._primitives.guard import guarded
 from jax_embag._validation import known_values
@@ -62,8 +62,9 @@ def look_up_features(
     pool = _pool_keyed if isinstance(features, KeyedBags) else _pool_dict
     groups = pool(params, readers, cast(Any, features), concatenate, stacked)
     if concatenate:
-        return feature_groups.concatenate(groups)
-    by_position = {group.members[0]: group.rows for group in groups}
+        stacks = [params[readers[name].place.parameter] for name in sorted(readers)]
+        return feature_groups.concatenate(groups, [stacks[x.members[0]] for x in groups])
+    by_position = {group.members[0]: cast(Array, group.rows) for group in groups}
     positions = {name: i for i, name in enumerate(sorted(readers))}
     return {name: by_position[positions[name]] for name in readers}
 
@@ -133,9 +134,10 @@ def _pool_dict(
 def _pool_in_stack(
     stack: Array, arrays: list[BagArrays], lookups: Sequence[FeatureLookup], concatenate: bool
 ) -> list[Group]:
-    _, height, options, dtype = lookups[0]
+    _, height, options, _ = lookups[0]
     if len(lookups) == 1 and height == stack.shape[0]:  # There is nothing to join or to renumber.
-        return [Group(pool_bags(stack, arrays[0], dtype, options), (0,))]
+        alone = *as_bag_csr(arrays[0], height, options), lookups[0], stack, arrays[0].samples
+        return feature_groups.pool_group(*alone, [0], concatenate)
     sources = []
     for bags, (_, height, options, _) in zip(arrays, lookups, strict=True):
         ids, offsets = bag_setup.as_kernels_take(bags.ids, bags.offsets)

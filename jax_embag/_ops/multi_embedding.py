@@ -109,5 +109,6 @@ def _look_up(
         lookups = [FeatureLookup(x.first_row, x.height, options, dtype) for x in places]
         columns = [BagArrays(x, None, None) for x in jax.lax.split(ids, [1] * len(places), axis=1)]
         sources = [Source(*x, ids.shape[:1]) for x in zip(stacks, columns, strict=True)]
-        rows = feature_groups.concatenate(feature_groups.pool_groups(lookups, sources, True))
+        groups = feature_groups.pool_groups(lookups, sources, True)
+        rows = feature_groups.concatenate(groups, [stacks[x.members[0]] for x in groups])
     return meshes.reshape_leading(rows, samples, 1)

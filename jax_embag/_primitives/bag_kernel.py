@@ -228,10 +228,10 @@ def call_on_bags(call: Call, bags: BagCSR, *operands: Array | None, **attributes
     """Makes the call, with the operands and attributes that describe the bags added."""
     attributes |= {"has_padding": bags.padding is not None, "padding": np.int64(bags.padding or 0)}
     attributes |= {"nan_on_bad_id": bags.nan_on_bad_id, "offsets_checked": bags.offsets_checked}
-    return call(_native_ids(call.platform, bags), bags.offsets, *operands, **attributes)
+    return call(native_ids(call.platform, bags), bags.offsets, *operands, **attributes)
 
 
-def _native_ids(platform: Platform, bags: BagCSR) -> Array:
+def native_ids(platform: Platform, bags: BagCSR) -> Array:
     """Narrows int64 ids where that is faster. An id outside the table stays outside it."""
     if bags.ids.dtype == np.int32 or not (platform.prefers_int32 and fits_int32(bags.num_rows)):
         return bags.ids

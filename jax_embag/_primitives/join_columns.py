@@ -4,12 +4,16 @@ XLA's CPU compiler makes a separate loop for each slice, which with a hundred ta
 to compile and as long as the lookups to run. Its GPU compiler fuses them well.
 """
 
+import itertools
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jax_embag._base.types import Array, Arrays, PyTree
+from jax_embag._base import trace_edits
+from jax_embag._base.types import Array, Arrays, PyTree, Shape
 from jax_embag._ffi.platforms import Call
 from jax_embag._primitives.bag_batching import merge_leading
 from jax_embag._primitives.kernel import Kernel, Operands, Output, Result, batch_to_front
@@ -23,6 +27,34 @@ def _widths_by_part(blocks: Blocks) -> list[list[int]]:
     for part, width in blocks:
         widths[part].append(width)
     return widths
+
+
+def fits_kernels(shape: Shape) -> bool:
+    """Whether kernels can address features inside a matrix. They number its elements in 31 bits."""
+    return all(isinstance(size, int) for size in shape) and 0 < math.prod(shape) < 2**31 - 1
+
+
+def feature_starts(blocks: Blocks, part: int, width: int) -> tuple[int, ...]:
+    """The first column in the joined matrix of each of a part's features, which are `width` wide."""
+    ends = itertools.accumulate(size for _, size in blocks)
+    own = ((end - size, end) for (of, size), end in zip(blocks, ends, strict=True) if of == part)
+    return tuple(start for span in own for start in range(*span, width))
+
+
+def find_columns(rows: Array) -> tuple[Array, tuple[int, ...]]:
+    """Finds the matrix that holds `rows`, so that a kernel can read them there without a copy.
+
+    If `jit` has recorded them as features that were split from a joined matrix, it returns that
+    matrix and their `feature_starts`. Otherwise it returns `rows` as the one feature of itself.
+    """
+    made = trace_edits.producer(rows)
+    while made and made.primitive is jax.lax.reshape_p and made.params["dimensions"] is None:
+        made = trace_edits.producer(made.operands[0])
+    if made and made.primitive is split_columns.primitive and fits_kernels(made.operands[0].shape):
+        blocks, width = made.params["blocks"], rows.shape[1]
+        if width and not any(size % width for size in _widths_by_part(blocks)[made.position]):
+            return made.operands[0], feature_starts(blocks, made.position, width)
+    return rows, (0,)
 
 
 class _Columns(Kernel[Output]):

@@ -1,7 +1,12 @@
-"""The kernels that sum each run of a sorted gradient: into a norm, a row, or the table itself.
+"""`step_runs`, the kernel that sums each run of a sorted gradient, and its simplest uses.
 
-Their references store a row for every entry. The native kernels do not.
+Its reference stores a row for every entry. The native kernels do not.
 """
+
+import enum
+import functools
+import itertools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,138 +18,195 @@ from jax_embag._base.types import Array, Arrays, Function, PyTree
 from jax_embag._ffi.platforms import Call, Work
 from jax_embag._formats import segments
 from jax_embag._formats.gradients import SortedGrad
-from jax_embag._primitives.kernel import Kernel, Operand, Output, Result
+from jax_embag._primitives.kernel import Kernel, Operand, Result
+from jax_embag._primitives.step_rule import IDENTITY, StepRule
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.layout import Layout
 from jax_embag._sharding.table_sharding import Role, TableSharding
 
 
-class RunKernel(Kernel[Output]):
-    """A kernel that is called as `kernel(runs, tables, constants, seed)`.
+class Step(NamedTuple):
+    """A step's operands other than the gradient. A touched row's update is
 
-    `tables` is a list of arrays with the table's height. `constants` and `seed` may be None. The
-    results are the new tables, changed in place if donated, and then any array with a row per run.
+        rate * (the rule's step for the row's gradient) + decay * table[row]
+
+    Attributes:
+        constants: the rule's.
+        mean_squares: `[R]`; replaces the gradient's own, where a device has only some columns.
+        rate: a scalar, or None for 1.
+        decay: a scalar, or None for 0.
+        seed: a uint32 scalar, with which the addition to a 16-bit table rounds stochastically.
+        states: the rule's.
+        table: needed only to be added to, for a decay, or by the rule.
     """
 
-    def result_types(self, runs: SortedGrad, tables: Arrays, *_: Operand) -> list[Result]:
-        """By default a kernel gives the tables, and a row of the runs' width for each run."""
-        per_run = Result((runs.rows.size, runs.values.shape[1]), runs.values.dtype, runs.spec)
-        mesh = runs.sharding.mesh if runs.sharding else meshes.explicit_mesh(tables)
-        return [x._replace(mesh=mesh) for x in (*map(Result.like, tables), per_run)]
+    constants: Operand = None
+    mean_squares: Operand = None
+    rate: Operand = None
+    decay: Operand = None
+    seed: Operand = None
+    states: Arrays = ()
+    table: Operand = None
+
+    def changed(self, gives: "Gives") -> list[Array]:
+        """The arrays that the step changes, in place if they are donated."""
+        adds = self.table is not None and Gives.TABLE in gives
+        return jax.tree.leaves([self.states, self.table if adds else None])
+
+
+class Gives(enum.Flag):
+    """Which results a step gives after the new states, in this order."""
+
+    TABLE = enum.auto()  # with the updates added, rounded once
+    UPDATES = enum.auto()  # `[R, D]`, with zeros for unused runs
+    NORMS = enum.auto()  # of the runs' unscaled sums: `[R, the number of column shards]`
+
+
+class _StepRuns(Kernel[Arrays]):
+    """Called as `step_runs(runs, step, rule=..., gives=...)`."""
+
+    multiple_results = True
+
+    def result_types(
+        self, runs: SortedGrad, step: Step, *, gives: Gives, **_: StepRule
+    ) -> list[Result]:
+        mesh = runs.sharding.mesh if runs.sharding else meshes.explicit_mesh(step.changed(gives))
+        shards = meshes.num_shards(mesh, runs.sharding.columns) if runs.sharding else 1
+        widths = {Gives.UPDATES: runs.values.shape[1], Gives.NORMS: shards}
+        per_run = (
+            Result((runs.rows.size, width), runs.values.dtype, runs.spec)
+            for result, width in widths.items()
+            if result in gives
+        )
+        return [x._replace(mesh=mesh) for x in (*map(Result.like, step.changed(gives)), *per_run)]
+
+    def reference(self, runs: SortedGrad, step: Step, *, rule: StepRule, gives: Gives) -> Arrays:
+        sums, scales = _unscaled_sums(runs), runs.joint_scales()
+        in_use = runs.in_use()[:, None]
+        gradient = sums if scales is None else jnp.where(in_use, sums * scales.reshape(-1, 1), 0)
+        old = None if step.table is None else segments.take(step.table, runs.rows).reshape(sums.shape)
+        wide = None if old is None else old.astype(sums.dtype)
+        states = [segments.take(x, runs.rows) for x in step.states]
+        states[: rule.num_states] = [x.reshape(sums.shape) for x in states[: rule.num_states]]
+        updates, states = rule.apply(gradient, wide, states, step.constants, step.mean_squares)
+        if step.rate is not None:
+            updates *= step.rate
+        if step.decay is not None:
+            updates += jnp.where(step.decay == 0, 0, step.decay * wide)
+
+        results = [_scatter(x, runs, rows) for x, rows in zip(step.states, states, strict=True)]
+        if Gives.TABLE in gives and step.table is not None and old is not None:
+            if step.seed is not None and old.dtype.itemsize == 2:
+                new = rounding_noise.add_stochastically(old, updates, runs.rows, step.seed)
+            else:
+                new = (wide + updates).astype(old.dtype)
+            results.append(_scatter(step.table, runs, new))
+        if Gives.UPDATES in gives:
+            results.append(jnp.where(in_use, updates, 0))
+        if Gives.NORMS in gives:
+            results.append(row_norms(sums, 2.0)[:, None])
+        return results
 
     def partition(
-        self, run: Function, layout: Layout, runs: SortedGrad, tables: Arrays, *args: Operand
-    ) -> Output:
-        """Each device works on its shard of the tables.
+        self, run: Function, layout: Layout, runs: SortedGrad, step: Step, **params: Any
+    ) -> Arrays:
+        """Each device works on its shard of the table and the states.
 
         On explicit axes, `sort` has left each device only the runs of its shard's rows. It cannot
         on automatic axes, so there every device gets all the runs, and skips those of other shards.
         """
+        arrays = jax.tree.leaves([step.table, step.states])  # The first has the most axes.
         sharding = runs.sharding or TableSharding(None)
         if layout.is_guessed:
-            sharding = layout.table(tables[0].shape, None) if tables else TableSharding(layout.mesh)
+            sharding = layout.table(arrays[0].shape, None) if arrays else TableSharding(layout.mesh)
+        height = sharding.rows_per_shard(arrays[0].shape[0]) if arrays and sharding.rows else 0
         shares_runs = sharding.rows and layout.is_guessed
+        types, spec = self.result_types(runs, step, **params), sharding.spec(Role.TABLE)
+        changed = step.changed(params["gives"])
+        out_specs = [spec[: x.ndim] for x in changed]
+        out_specs += [((), sharding.columns) if shares_runs else spec] * (len(types) - len(changed))
+        joins_norms = layout.is_guessed and sharding.columns and Gives.NORMS in params["gives"]
 
-        def on_device(
-            runs: SortedGrad, tables: Arrays, constants: Operand, seed: Operand
-        ) -> PyTree:
-            if seed is not None:
-                seed = _seed_of_shard(seed, sharding, tables[0].shape[0])
+        def on_device(local: SortedGrad, shard: Step) -> PyTree:
+            if shard.seed is not None:
+                shard = shard._replace(seed=_seed_of_shard(shard.seed, sharding, height))
+            if sharding.columns and params["rule"].has_row_state:
+                (norms,) = run(local, Step(), rule=IDENTITY, gives=Gives.NORMS)
+                squares = jax.lax.psum(scaled_norms(local, norms)[:, 0] ** 2, sharding.columns)
+                shard = shard._replace(mean_squares=squares / runs.values.shape[1])
             if not shares_runs:
-                return run(runs, tables, constants, seed)
+                return run(local, shard, **params)
             # The rows of earlier shards wrap to large numbers, and so lie outside this one.
-            rows = runs.rows - meshes.shard_start(sharding.rows, len(tables[0]), np.uint32)
-            results = jax.tree.leaves(run(runs.replace(rows=rows), tables, constants, seed))
-            is_local = (rows < len(tables[0]))[:, None]
-            per_run = [jnp.where(is_local, x, 0) for x in results[len(tables) :]]
-            return results[: len(tables)], jax.lax.psum(per_run, sharding.rows)
+            rows = local.rows - meshes.shard_start(sharding.rows, height, np.uint32)
+            results = run(local.replace(rows=rows), shard, **params)
+            per_run = [jnp.where((rows < height)[:, None], x, 0) for x in results[len(changed) :]]
+            return results[: len(changed)], jax.lax.psum(per_run, sharding.rows)
 
-        types, spec = self.result_types(runs, tables, *args), sharding.spec(Role.TABLE)
-        out_specs = [spec[: x.ndim] for x in tables]
-        out_specs += [((), sharding.columns) if shares_runs else spec] * (len(types) - len(tables))
-        results = runs.map_shards(on_device, (tables, *args), [spec, (), ()], out_specs, sharding)
-        return self.as_output(meshes.place(results, sharding.mesh, [x.spec for x in types]))
+        def spec_of(x: Array) -> meshes.Spec:
+            return () if x is step.constants else spec
 
-    def native(
-        self, call: Call, runs: SortedGrad, tables: Arrays, constants: Operand, seed: Operand
-    ) -> Arrays:
+        results = [*runs.map_shards(on_device, [step], [spec_of], out_specs, sharding)]
+        if joins_norms:  # The result's type has one column, since it knows of no shards.
+            results[-1] = row_norms(results[-1], 2.0)[:, None]
+        return list(meshes.place(results, sharding.mesh, [x.spec for x in types]))
+
+    def native(self, call: Call, runs: SortedGrad, step: Step, **params: Any) -> Arrays:
         dtype = runs.values.dtype
         scale = jnp.ones((), dtype) if runs.scale is None else runs.scale
         operands = [runs.count, runs.rows, runs.offsets, runs.bag_ids, runs.weights]
         operands += [runs.position_in_bag, runs.values, runs.argmax, scale, runs.run_scales]
-        operands += [constants, seed]
         entries = 0 if runs.bag_ids is None else runs.bag_ids.size
         work = Work(entries, runs.values.shape[1] * dtype.itemsize)
-        in_place = range(len(operands), len(operands) + len(tables))
-        return call(*operands, *tables, work=work, in_place=in_place)
+        return call_step(functools.partial(call, work=work), call.results, operands, step, **params)
 
 
-class _RunNorms(RunKernel[Array]):
-    """The 2-norm of each run's unscaled sum, with one column for each column shard of the table."""
-
-    def result_types(self, runs: SortedGrad, *operands: PyTree) -> list[Result]:
-        (sums,) = super().result_types(runs, *operands)
-        shards = meshes.num_shards(sums.mesh, runs.sharding.columns) if runs.sharding else 1
-        return [sums._replace(shape=(runs.rows.size, shards))]
-
-    def reference(self, runs: SortedGrad, *_: PyTree) -> Array:
-        return row_norms(_unscaled_sums(runs), 2.0)[:, None]
-
-
-class _RunSums(RunKernel[Array]):
-    def reference(self, runs: SortedGrad, *_: PyTree) -> Array:
-        return scaled_sums(runs)
-
-
-class _AddRuns(RunKernel[Array]):
-    """`table[row] += the scaled sum + decay * table[row]`, rounded once."""
-
-    def result_types(self, *operands: PyTree) -> list[Result]:
-        return super().result_types(*operands)[:1]
-
-    def reference(self, runs: SortedGrad, tables: Arrays, decay: Operand, seed: Operand) -> Array:
-        (table,) = tables
-        old, steps = gather_rows(table, runs), scaled_sums(runs)
-        wide = old.astype(steps.dtype)
-        if decay is not None:
-            steps += jnp.where(decay == 0, 0, decay * wide)
-        if seed is not None and table.dtype.itemsize == 2:
-            new = rounding_noise.add_stochastically(old, steps, runs.rows, seed)
-        else:
-            new = (wide + steps).astype(table.dtype)
-        return scatter_rows(table, runs, new)
+def call_step(
+    call: Function,
+    results: PyTree,
+    gradient: list[Operand],
+    step: Step,
+    *,
+    rule: StepRule,
+    gives: Gives,
+) -> Arrays:
+    """Calls a step's handler with the gradient's arrays, and then the step's in their order."""
+    *scalars, _, table = step
+    first, count, given = len(gradient) + len(scalars), len(step.changed(gives)), iter(results)
+    types = [*itertools.islice(given, count)]
+    types += [next(given) if x in gives else None for x in (Gives.UPDATES, Gives.NORMS)]
+    attributes = {"rule": rule.name, "adds": Gives.TABLE in gives}
+    operands = *gradient, *scalars, *step.states, table
+    outputs: Arrays = call(
+        *operands, results=types, in_place=range(first, first + count), **attributes
+    )
+    return outputs
 
 
-_run_norms = _RunNorms("run_norms")
-_run_sums = _RunSums("run_sums")
-_add_runs = _AddRuns("add_runs")
+step_runs = _StepRuns("step_runs")
 
 
 def unscaled_norms(runs: SortedGrad) -> Array:
     """The 2-norm of each run's sum, and zeros for unused runs: `[R, number of column shards]`."""
-    # Dropping the scales lets XLA merge this call in clipping with the one in the optimizer.
-    return _run_norms(runs.replace(scale=None, run_scales=None), [], None, None)
+    # Dropping the scales lets XLA merge the calls for a gradient and for a multiple of it.
+    unscaled = runs.replace(scale=None, run_scales=None)
+    return step_runs(unscaled, Step(), rule=IDENTITY, gives=Gives.NORMS)[0]
 
 
-def run_norms(runs: SortedGrad) -> Array:
-    """`unscaled_norms`, of the scaled sums."""
-    norms, scales = unscaled_norms(runs), runs.joint_scales()
-    if scales is None:
+def scaled_norms(runs: SortedGrad, norms: Array) -> Array:
+    """Turns `unscaled_norms` into the norms of the scaled sums."""
+    if (scales := runs.joint_scales()) is None:
         return norms
     return jnp.where(runs.in_use()[:, None], norms * abs(scales).reshape(-1, 1), 0)
 
 
 def run_sums(runs: SortedGrad) -> Array:
     """`[R, D]`: each run's scaled sum, and zeros for unused runs."""
-    return _run_sums(runs, [], None, None)
+    return step_runs(runs, Step(), rule=IDENTITY, gives=Gives.UPDATES)[0]
 
 
-def add_runs(runs: SortedGrad, table: Array, decay: Operand = None, seed: Operand = None) -> Array:
-    """Adds to each touched row its scaled sum and `decay` times itself, rounding once.
-
-    With a uint32 `seed`, 16-bit rows round stochastically. The table must have the runs' sharding.
-    """
-    return _add_runs(runs, [table], decay, seed)
+def add_runs(runs: SortedGrad, table: Array, seed: Operand = None) -> Array:
+    """Adds each run's scaled sum to its row. The table must have the runs' sharding."""
+    return step_runs(runs, Step(table=table, seed=seed), rule=IDENTITY, gives=Gives.TABLE)[0]
 
 
 def _seed_of_shard(seed: Array, sharding: TableSharding, height: int) -> Array:
@@ -169,18 +231,7 @@ def _unscaled_sums(runs: SortedGrad) -> Array:
     return zeros.at[run_of_entry].add(terms, indices_are_sorted=True, mode="drop")
 
 
-def scaled_sums(runs: SortedGrad) -> Array:
-    sums, scales = _unscaled_sums(runs), runs.joint_scales()
-    if scales is None:
-        return sums
-    return jnp.where(runs.in_use()[:, None], sums * scales.reshape(-1, 1), 0)
-
-
-def gather_rows(table: Array, runs: SortedGrad) -> Array:
-    return segments.take(table, runs.rows).reshape(runs.rows.size, runs.values.shape[1])
-
-
-def scatter_rows(table: Array, runs: SortedGrad, rows: Array) -> Array:
+def _scatter(table: Array, runs: SortedGrad, rows: Array) -> Array:
     if table.size == 0:
         return table
     targets = jnp.where(runs.in_use(), runs.rows, jnp.asarray(table.shape[0], np.uint32))

@@ -118,7 +118,7 @@ _sort = _Sort("sort")
 _coalesce = _Coalesce("coalesce")
 
 
-def _is_short(gradient: CooGrad, num_rows: int) -> bool:
+def is_short(gradient: CooGrad, num_rows: int) -> bool:
     """Whether the sums of all the rows fit a cache, and take little more room than a sort would."""
     size, (num_bags, width) = gradient.keys.size, gradient.values.shape
     if not all(isinstance(x, int) for x in (size, num_bags, width, num_rows)):
@@ -130,7 +130,7 @@ def _is_short(gradient: CooGrad, num_rows: int) -> bool:
 
 def sort(gradient: CooGrad, num_rows: int) -> SortedGrad:
     """Groups the entries into runs. Each shard of the table keeps the runs of its rows."""
-    if gradient.sharding or gradient.argmax is not None or not _is_short(gradient, num_rows):
+    if gradient.sharding or gradient.argmax is not None or not is_short(gradient, num_rows):
         return _sorted(gradient, num_rows)
     count, rows, sums = _coalesce(gradient.replace(scale=None), num_rows=num_rows)
     return SortedGrad(count=count, rows=rows, values=sums, scale=gradient.scale)

@@ -14,8 +14,8 @@ import optax
 import jax_embag as je
 from jax_embag._base.types import Array, DType, PyTree
 from jax_embag._formats.quantized import scale_type
-from jax_embag._primitives.kernel import KERNELS
-from jax_embag.optim._step_kernel import RowStepKernel, StepKernel
+from jax_embag._primitives.step_rule import IDENTITY, RULES
+from jax_embag.optim import _steps
 
 _ROWS, _IDS = 300, 3000
 
@@ -49,7 +49,9 @@ def run(dtype: DType, width: int) -> None:
     for lookups in in_one_table, in_many_tables:
         jax.vjp(lookups, table)[1](lookups(table))
     je.renorm_rows(table, ids[:9], 8.0)
-    for mode, bags in ("sum", ragged), ("max", fixed), ("sum", np.tile(fixed, 11)):
+    tall = jnp.tile(table, (20, 1))  # Its gradient has fewer entries than it has rows.
+    _train(tall, functools.partial(je.embedding_bag, indices=ragged))
+    for mode, bags in ("max", fixed), ("sum", np.tile(fixed, 11)):
         _train(table, functools.partial(je.embedding_bag, indices=bags, mode=mode))
     for bits in (8, 4, 2) if dtype == np.float32 else ():
         codes = rng.integers(0, 256, (_ROWS, -(-width * bits // 8)), np.uint8)
@@ -64,11 +66,12 @@ def run(dtype: DType, width: int) -> None:
 def _train(table: Array, lookup: PyTree) -> None:
     gradient = je.sparse_grad(lambda table: (lookup(table) ** 2).sum())(table)
     wide = abs(table).astype(jnp.promote_types(table.dtype, np.float32))
-    for kernel in KERNELS:
-        if isinstance(kernel, StepKernel):
-            state = wide[:, 0] if isinstance(kernel, RowStepKernel) else wide
-            constants = jnp.linspace(0.5, 1, kernel.num_constants, dtype=wide.dtype)
-            step: PyTree = kernel.step(gradient, [state] * kernel.num_states, constants)[0]
-            (step + step).rows()
+    for rule in (x for x in RULES if x is not IDENTITY):
+        states = [wide] * rule.num_states + [wide[:, 0]] * rule.has_row_state
+        constants = np.linspace(0.5, 1, rule.num_constants).tolist()
+        step: PyTree = _steps.apply(rule, gradient, states, constants, table)[0]
+        table + step * 0.5  # noqa: B018
+    (step + step).rows()
+    je.optim.global_norm(gradient)
     tx = optax.chain(je.optim.sgd(0.5, weight_decay=0.5), je.optim.stochastic_rounding(7))
     optax.apply_updates(table, tx.update(gradient, tx.init(table), table)[0])

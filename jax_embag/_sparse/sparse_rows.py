@@ -6,7 +6,7 @@ No other module touches those fields.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,37 +21,30 @@ from jax_embag._base.types import (
     DType,
     DTypeLike,
     PyTree,
-    Scalar,
     Shape,
 )
 from jax_embag._formats.bag_csr import kernel_ids
-from jax_embag._formats.gradients import CooGrad, Form, SortedGrad
+from jax_embag._formats.gradients import CooGrad, Gradient, SortedGrad
 from jax_embag._primitives import run_kernels
 from jax_embag._primitives.check_ids import reporting_bad_ids
-from jax_embag._primitives.read_barrier import wait_if_used
+from jax_embag._primitives.run_kernels import Step
 from jax_embag._primitives.sort import sort
+from jax_embag._primitives.step_entries import step_table
+from jax_embag._primitives.step_rule import IDENTITY
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.table_sharding import TableSharding
 from jax_embag._sparse import advice, callers, coo, dense_leaf, touched_rows
 from jax_embag._sparse.callers import Wants
 from jax_embag._sparse.dense_leaf import OneLeaf
+from jax_embag._sparse.recipe import Recipe
 from jax_embag._validation import known_values
 from jax_embag._validation.arrays import as_floats, as_integers, describe, is_traced
 from jax_embag._validation.scalars import float_type, integer
 
-Gradient = CooGrad | SortedGrad
 _KEYS = tuple(map(jax.tree_util.GetAttrKey, ("_key", "_gradient", "_seed")))
 # What `tree_flatten` hands to `tree_unflatten`. It is the table's shape and type if the private
 # leaves were given out, and the finished result if no leaf was.
 _Static: TypeAlias = "tuple[Shape, DType] | OneLeaf | SparseRows"
-
-
-class _FusedDecay(NamedTuple):
-    """An update with weight decay, as `runs` plus `rate` times the touched rows of `table`."""
-
-    runs: SortedGrad
-    rate: Array
-    table: Array
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -72,7 +65,7 @@ class SparseRows(metaclass=advice.Advising):
         [5. 1. 9. 1.]
     """
 
-    __slots__ = ("_dtype", "_fused_decay", "_gradient", "_is_zero", "_key", "_seed", "_shape")
+    __slots__ = ("_dtype", "_gradient", "_is_zero", "_key", "_recipe", "_seed", "_shape")
     __array_ufunc__ = None  # Makes NumPy hand `array + sparse` to `__radd__`.
 
     _key: Array  # Makes arithmetic on the leaves raise; see `advice.new_key`.
@@ -80,9 +73,9 @@ class SparseRows(metaclass=advice.Advising):
     _seed: Array | None  # If set, `table + update` rounds stochastically with this seed.
     _shape: Shape
     _dtype: DType
-    # Lets `table + update` apply weight decay in the same kernel. It is not part of the pytree,
-    # because a leaf that held the table would make `jit` copy it.
-    _fused_decay: _FusedDecay | None
+    # Lets `table + update` take the optimizer's whole step in one kernel. It is not part of the
+    # pytree, because a leaf that held the table or the state would make `jit` copy it.
+    _recipe: Recipe | None
     _is_zero: bool  # Lets `table + update` skip a frozen table. It is not in the pytree either.
 
     def __init__(self, *_: object, **__: object) -> None:
@@ -153,7 +146,9 @@ class SparseRows(metaclass=advice.Advising):
         """
         if self._stack_shape:
             return jax.vmap(SparseRows.rows)(meshes.replicate(self))
-        return rows_of(self, None)
+        runs = runs_sharded_as(self, None)
+        values = run_kernels.run_sums(runs).reshape(runs.rows.size, *self._shape[1:])
+        return touched_rows.ids(runs, self._shape[0]), values.astype(self._dtype)
 
     def astype(self, dtype: DTypeLike) -> "SparseRows":
         """Changes `dtype` to another float type. Values are rounded to it when they are read."""
@@ -242,7 +237,7 @@ class SparseRows(metaclass=advice.Advising):
             case Wants.BRANCH if isinstance(self._key, Array):
                 return _summed(self)._flatten(Wants.PRIVATE_LEAVES)
             case Wants.PRIVATE_LEAVES | Wants.BRANCH:
-                return (self._key, self._gradient, self._seed), (self._shape, self._dtype)
+                return (self._key, self._read(), self._seed), (self._shape, self._dtype)
             case Wants.ZEROS:
                 return (), _zeros_like(self)
             case Wants.FINITENESS:
@@ -272,7 +267,7 @@ class SparseRows(metaclass=advice.Advising):
         self = object.__new__(cls)
         self._key, self._gradient, self._seed = children
         self._shape, self._dtype = static
-        self._fused_decay = None
+        self._recipe = None
         self._is_zero = False
         return self
 
@@ -290,14 +285,21 @@ class SparseRows(metaclass=advice.Advising):
     def _added_to(self, table: Array) -> Array:
         if self._is_zero:
             return jnp.asarray(table)
-        if self._fused_decay is not None and self._fused_decay.table is table:
-            runs, rate, _ = self._fused_decay
-        else:
-            runs, rate = runs_for(self, table), None
+        recipe = self._recipe if self._recipe and self._recipe.can_write(table) else None
         table = jnp.asarray(table)
-        wide = accumulation_dtype(table.dtype)
-        rate = None if rate is None else rate.astype(wide)
-        return run_kernels.add_runs(runs.astype(wide), table, rate, self._seed)
+        is_placed = self._gradient.sharding == TableSharding.of(table)
+        gradient = self._read() if is_placed else runs_for(self, table)
+        gradient = gradient.astype(accumulation_dtype(table.dtype))
+        (result,) = step_table(gradient, Step(table=table, seed=self._seed), IDENTITY)
+        if recipe:
+            recipe.write(table, self._seed, result)
+        return result
+
+    def _read(self) -> Gradient:
+        """Returns the entries, for code that computes with them."""
+        if self._recipe:
+            self._recipe.call.keep()
+        return self._gradient
 
     def _as_scalar(self, value: Any) -> Array:
         dtype = getattr(value, "dtype", None)
@@ -313,13 +315,9 @@ class SparseRows(metaclass=advice.Advising):
     def _with_scale(self, change: Callable[[Array], Array]) -> "SparseRows":
         """Applies `change` to the scalar that multiplies all the values. No row is read."""
 
-        def changed(gradient: Form) -> Form:
-            assert gradient.scale is not None  # `make` gives every gradient a scale.
-            return gradient.replace(scale=change(gradient.scale))
-
-        if (fused := self._fused_decay) is not None:
-            fused = _FusedDecay(changed(fused.runs), change(fused.rate), fused.table)
-        return _changed(self, _gradient=changed(self._gradient), _fused_decay=fused)
+        assert self._gradient.scale is not None  # `make` gives every gradient a scale.
+        gradient = self._gradient.replace(scale=change(self._gradient.scale))
+        return _changed(self, _gradient=gradient, _recipe=self._recipe and self._recipe.scaled(change))
 
 
 def _changed(sparse: SparseRows, **fields: object) -> SparseRows:
@@ -373,13 +371,17 @@ def of_rows(ids: Array, rows: Array, shape: Shape) -> SparseRows:
     return make(coo.of_rows(ids, (ids >= 0) & (ids < shape[0]), rows, shape), shape, rows.dtype)
 
 
-def gradient_of(sparse: SparseRows) -> Gradient:
+def _require_single(sparse: SparseRows) -> None:
     if sparse._stack_shape:
         raise ValueError(
             f"{sparse} is a stack of gradients from vmap or scan. Add them up with sum(0), or use "
             "them inside vmap."
         )
-    return sparse._gradient
+
+
+def gradient_of(sparse: SparseRows) -> Gradient:
+    _require_single(sparse)
+    return sparse._read()
 
 
 def coo_of(sparse: SparseRows) -> CooGrad:
@@ -402,20 +404,13 @@ def runs_for(sparse: SparseRows, table: Array) -> SortedGrad:
     has_no_columns = jnp.ndim(table) < len(sparse._shape)
     if current and has_no_columns and current.rows == (wanted.rows if wanted else ()):
         return runs_of(sparse)
-    return _runs_sharded_as(sparse, wanted)
+    return runs_sharded_as(sparse, wanted)
 
 
-def _runs_sharded_as(sparse: SparseRows, sharding: TableSharding | None) -> SortedGrad:
+def runs_sharded_as(sparse: SparseRows, sharding: TableSharding | None) -> SortedGrad:
     if sparse._gradient.sharding == sharding:
         return runs_of(sparse)
     return sort(coo_of(sparse).sharded_as(sharding), sparse._shape[0])
-
-
-def rows_of(sparse: SparseRows, sharding: TableSharding | None) -> tuple[Array, Array]:
-    """`sparse.rows()`, with the values' columns split as `sharding` says. It may not split rows."""
-    runs = _runs_sharded_as(sparse, sharding)
-    values = run_kernels.run_sums(runs).reshape(runs.rows.size, *sparse._shape[1:])
-    return touched_rows.ids(runs, sparse._shape[0]), values.astype(sparse._dtype)
 
 
 def with_gradient(sparse: SparseRows, runs: Gradient) -> SparseRows:
@@ -425,7 +420,7 @@ def with_gradient(sparse: SparseRows, runs: Gradient) -> SparseRows:
 
 def presorted(sparse: SparseRows) -> SparseRows:
     """Returns the same value with its entries sorted, so that later readers share one sort."""
-    return _changed(sparse, _gradient=runs_of(sparse))
+    return _changed(sparse, _gradient=runs_of(sparse), _recipe=None)
 
 
 def as_update(sparse: SparseRows) -> SparseRows:
@@ -435,20 +430,21 @@ def as_update(sparse: SparseRows) -> SparseRows:
 
 def with_seed(sparse: SparseRows, seed: Array) -> SparseRows:
     """Returns the same value, which rounds stochastically when it is added to a 16-bit table."""
-    return _changed(sparse, _gradient=gradient_of(sparse), _seed=seed)
+    _require_single(sparse)
+    return _changed(sparse, _seed=seed)
 
 
-def with_decay(sparse: SparseRows, table: Array, rate: Scalar) -> SparseRows:
-    """Returns `sparse` plus `rate` times the touched rows of `table`, which is weight decay.
+def with_recipe(sparse: SparseRows, recipe: Recipe | None) -> SparseRows:
+    """Returns the same value with another account of how it was made, or with none."""
+    return _changed(sparse, _recipe=recipe)
 
-    The result holds that value in two forms. Adding it to this same table uses the fused form, in
-    which one kernel decays and updates each row. Any other use reads the decayed rows that are
-    computed here, and `jit` drops them if there is no such use. If there is, they read the old
-    table, so `wait_if_used` makes the fused write wait for them.
-    """
-    runs = runs_for(sparse, table)
-    rate = jnp.asarray(rate, runs.values.dtype)
-    sums = run_kernels.run_sums(runs) + rate * touched_rows.get(runs, table, runs.values.dtype)
-    rate, sums = wait_if_used(rate, sums)
-    stored = with_gradient(sparse, runs.with_sums(sums))
-    return _changed(stored, _fused_decay=_FusedDecay(runs, rate, table))
+
+def source_of(sparse: SparseRows) -> Gradient | None:
+    """The gradient whose rows an update touches, or None for zeros. This is not a read of it."""
+    if sparse._is_zero:
+        return None
+    return sparse._recipe.call.gradient if sparse._recipe else sparse._gradient
+
+
+def recipe_of(sparse: SparseRows) -> Recipe | None:
+    return sparse._recipe

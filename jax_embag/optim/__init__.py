@@ -2,7 +2,7 @@
 
 from jax_embag._base.exports import set_public_module as _set_public_module
 from jax_embag.optim._adagrad import RowwiseAdagradState, adagrad, rowwise_adagrad
-from jax_embag.optim._adam import adam
+from jax_embag.optim._adam import RowwiseAdamState, adam, rowwise_adam
 from jax_embag.optim._caffe2 import (
     SparseWngradUpdate,
     WngradUpdate,
@@ -10,6 +10,7 @@ from jax_embag.optim._caffe2 import (
     wngrad_update,
 )
 from jax_embag.optim._clipping import clip_by_global_norm, global_norm
+from jax_embag.optim._ftrl import FtrlState, ftrl
 from jax_embag.optim._held_rows import HeldRows
 from jax_embag.optim._lazy.transformation import lazy
 from jax_embag.optim._multi_steps import multi_steps
@@ -19,8 +20,10 @@ from jax_embag.optim._sgd import sgd
 from jax_embag.optim._wngrad import ScaleByWngradState, scale_by_wngrad, wngrad
 
 __all__ = [
+    "FtrlState",
     "HeldRows",
     "RowwiseAdagradState",
+    "RowwiseAdamState",
     "ScaleByWngradState",
     "SparseWngradUpdate",
     "StochasticRoundingState",
@@ -28,12 +31,14 @@ __all__ = [
     "adagrad",
     "adam",
     "clip_by_global_norm",
+    "ftrl",
     "global_norm",
     "grow_state",
     "lazy",
     "multi_steps",
     "reset_rows",
     "rowwise_adagrad",
+    "rowwise_adam",
     "scale_by_wngrad",
     "sgd",
     "sparse_wngrad_update",

@@ -1,6 +1,5 @@
 """Adagrad, with an accumulator for each element or for each row."""
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -8,30 +7,32 @@ import jax.numpy as jnp
 import optax
 
 from jax_embag._base.types import Array, Arrays, PyTree
+from jax_embag._primitives.kernel import Operand
+from jax_embag._primitives.step_rule import StepRule, safe_divide
 from jax_embag._sharding import mesh as meshes
-from jax_embag.optim import _building_blocks, _leaves
+from jax_embag.optim import _building_blocks, _leaves, _steps
 from jax_embag.optim._leaves import Leaf, Params, State, Updates
-from jax_embag.optim._step_kernel import RowStepKernel, StepKernel
 
 
-class _Adagrad(StepKernel):
-    num_states, num_constants = 1, 1
+class _Adagrad(StepRule):
+    num_constants, num_states = 1, 1
 
-    def rule(self, gradient: Array, states: Arrays, constants: Array) -> tuple[Array, Arrays]:
+    def step(
+        self, gradient: Array, _: Operand, states: Arrays, constants: Array
+    ) -> tuple[Array, Arrays]:
         (eps,) = constants
         squares = states[0] + gradient * gradient
         return jnp.where(squares > 0, jax.lax.rsqrt(squares + eps), 0) * gradient, [squares]
 
 
-class _RowwiseAdagrad(RowStepKernel):
-    num_states, num_constants = 1, 2
+class _RowwiseAdagrad(StepRule):
+    num_constants, has_row_state = 1, True
 
-    def rule(self, squares: Array, states: Arrays, constants: Array) -> tuple[Array, Arrays]:
-        eps, width = constants
-        totals = states[0] + squares / width
+    def row_factor(self, mean_square: Array, state: Array, constants: Array) -> tuple[Array, Array]:
+        (eps,) = constants
+        totals = state + mean_square
         # A row that has seen only zeros gets a factor of 0, where an eps of 0 would give NaN.
-        divisors = jnp.sqrt(totals) + eps
-        return jnp.where(divisors == 0, 0, 1 / jnp.where(divisors == 0, 1, divisors)), [totals]
+        return safe_divide(1, jnp.sqrt(totals) + eps), totals
 
 
 _ADAGRAD = _Adagrad("adagrad")
@@ -73,8 +74,7 @@ def adagrad(
 
     def step(gradient: Leaf, squares: Array) -> tuple[Leaf, ...]:
         squares = _leaves.check_state(squares, gradient.shape, gradient)
-        constants = jnp.asarray(eps, squares.dtype).reshape(1)
-        return _ADAGRAD.step(gradient, [squares], constants)
+        return _steps.apply(_ADAGRAD, gradient, [squares], [eps])
 
     def update(updates: Updates, state: State, params: Params = None) -> tuple[Updates, State]:
         steps, squares = _leaves.map_rule(step, updates, state.sum_of_squares)
@@ -135,9 +135,7 @@ def rowwise_adagrad(
 
     def step(gradient: Leaf, m: Array) -> tuple[Leaf, ...]:
         m = _leaves.check_state(m, gradient.shape[:1], gradient)
-        width = max(math.prod(gradient.shape[1:]), 1)
-        constants = jnp.stack([jnp.asarray(x, m.dtype) for x in (eps, width)])
-        return _ROWWISE_ADAGRAD.step(gradient, [m], constants)
+        return _steps.apply(_ROWWISE_ADAGRAD, gradient, [m], [eps])
 
     def update(updates: Updates, state: State, params: Params = None) -> tuple[Updates, State]:
         steps, m = _leaves.map_rule(step, updates, state.m)

@@ -14,7 +14,7 @@ from jax_embag._sparse import sparse_rows
 from jax_embag._validation import scalars
 from jax_embag._validation.arrays import is_traced
 from jax_embag._validation.scalars import Number
-from jax_embag.optim import _checks, _leaves
+from jax_embag.optim import _checks, _leaves, _steps
 from jax_embag.optim._leaves import Leaf, Params, State, Updates
 
 
@@ -46,11 +46,15 @@ def in_float32_or_wider(*parts: optax.GradientTransformation) -> optax.GradientT
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
-def scale_by_rate(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-    """`optax.scale_by_learning_rate`, with the same state, for `SparseRows` leaves too."""
+def check_rate(learning_rate: optax.ScalarOrSchedule) -> None:
     is_scalar = isinstance(learning_rate, Array | np.ndarray | Real)
     if not (callable(learning_rate) or (is_scalar and np.ndim(learning_rate) == 0)):
         raise TypeError(f"learning_rate must be a number or a schedule, but got {learning_rate!r}.")
+
+
+def scale_by_rate(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    """`optax.scale_by_learning_rate`, with the same state, for `SparseRows` leaves too."""
+    check_rate(learning_rate)
     rate = optax.scale_by_learning_rate(learning_rate)
 
     def update(updates: Updates, state: State, params: Params = None) -> tuple[Updates, State]:
@@ -74,7 +78,7 @@ def add_decay(weight_decay: Scalar, mask: PyTree = None) -> optax.GradientTransf
         rate = weight_decay * decays if is_traced(decays) else weight_decay
         if isinstance(step, sparse_rows.SparseRows):
             _checks.check_param(param, step)
-            return sparse_rows.with_decay(step, param, rate)
+            return _steps.with_decay(step, param, rate)
         return step + jnp.asarray(rate, step.dtype) * jnp.asarray(param, step.dtype)
 
     def update(updates: Updates, state: State, params: Params = None) -> tuple[Updates, State]:

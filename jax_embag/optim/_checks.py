@@ -20,7 +20,7 @@ def require_params(params: PyTree, purpose: str) -> None:
         raise ValueError(f"{purpose} needs the parameters. Call update(grads, state, params).")
 
 
-def check_param(param: Array, gradient: SparseRows) -> None:
+def check_param(param: Array, gradient: Array | SparseRows) -> None:
     if jnp.shape(param) != gradient.shape:
         raise ValueError(
             f"A parameter has shape {jnp.shape(param)}, but its gradient is {gradient}."

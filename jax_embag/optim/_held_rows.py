@@ -4,14 +4,19 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_embag._base.limits import check_limits
-from jax_embag._base.types import Array
+from jax_embag._base.types import Array, Arrays
 from jax_embag._formats import segments
 from jax_embag._formats.bag_csr import NO_ROW, kernel_ids
+from jax_embag._primitives.put_rows import put_rows
+from jax_embag._primitives.run_kernels import Gives, Step, step_runs
+from jax_embag._primitives.step_rule import StepRule
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.table_sharding import Role, TableSharding
-from jax_embag._sparse.sparse_rows import SparseRows, presorted, rows_of
+from jax_embag._sparse import touched_rows
+from jax_embag._sparse.sparse_rows import SparseRows, presorted, runs_sharded_as
 from jax_embag.optim import _leaves
 
 
@@ -24,6 +29,18 @@ class HeldRows(NamedTuple):
 
     ids: Array
     values: Array
+
+
+class _Hold(StepRule):
+    """Writes each run's sum straight into the buffer, which it takes for a state."""
+
+    num_states = 1
+
+    def step(self, gradient: Array, *_: object) -> tuple[Array, Arrays]:
+        return gradient, [gradient]
+
+
+_HOLD = _Hold("hold")
 
 
 def empty(param: Array, max_slots: int) -> HeldRows:
@@ -44,21 +61,24 @@ def added(held: HeldRows, gradient: SparseRows, mini_step: Array, max_ids: int) 
     """Adds a micro-batch's gradient. Micro-batch 0 first drops the rows of the last update."""
     height = gradient.shape[0]
     old_ids = jnp.where(mini_step == 0, NO_ROW, held.ids)
-    columns = TableSharding.of_columns(held.values)
     if len(held.ids) == height:
+        # Only the slots that are in use can be other than zero.
+        stale = jnp.where(mini_step == 0, held.ids, NO_ROW)
+        values = put_rows(held.values, stale[:, None], jnp.zeros(()))
         gradient = presorted(gradient)  # so that the next two uses share one sort
-        ids, _ = rows_of(gradient, columns)
-        values = jnp.where(mini_step == 0, 0, held.values) + gradient
-        return HeldRows(old_ids.at[ids].set(ids, mode="drop"), values)
+        ids = touched_rows.ids(runs_sharded_as(gradient, TableSharding.of_columns(values)), height)
+        return HeldRows(old_ids.at[ids].set(ids, mode="drop"), values + gradient)
 
-    def written(old: Array, new: Array) -> Array:
-        old = meshes.reshard_like(old, new)
-        return jax.lax.dynamic_update_slice_in_dim(old, new, mini_step * max_ids, 0)
-
-    ids, rows = rows_of(gradient, columns)
-    assert len(ids) <= max_ids  # A longer update would silently overwrite earlier micro-batches.
+    runs = runs_sharded_as(gradient, TableSharding.of_columns(held.values))
+    assert len(runs.rows) <= max_ids  # More would silently overwrite other micro-batches.
+    first = mini_step * max_ids
+    slots = first.astype(np.uint32) + jnp.arange(len(runs.rows), dtype=np.uint32)
+    step = Step(states=[held.values])
+    (values,) = step_runs(runs.replace(rows=slots), step, rule=_HOLD, gives=Gives(0))
+    ids = touched_rows.ids(runs, height)
     ids = jnp.where(ids < height, ids, NO_ROW)
-    return HeldRows(written(old_ids, ids), written(held.values, rows))
+    old_ids = meshes.reshard_like(old_ids, ids)
+    return HeldRows(jax.lax.dynamic_update_slice_in_dim(old_ids, ids, first, 0), values)
 
 
 def without(held: HeldRows, rows: Array, height: int) -> HeldRows:

@@ -11,7 +11,7 @@ from jax_embag import tree as sparse_tree
 from jax_embag._base import compat
 from jax_embag._base.promotion import accumulation_dtype, is_float
 from jax_embag._base.types import Array, DType, Function, PyTree
-from jax_embag._primitives.run_kernels import run_norms
+from jax_embag._primitives.run_kernels import scaled_norms, unscaled_norms
 from jax_embag._sparse import sparse_rows
 from jax_embag._sparse.sparse_rows import SparseRows
 from jax_embag._validation.arrays import describe
@@ -53,24 +53,28 @@ def presorted(tree: PyTree) -> PyTree:
 
 
 def map_rule(
-    rule: Callable[..., tuple[Leaf, ...]], updates: PyTree, *states: PyTree
+    rule: Callable[..., tuple[Leaf, ...]], updates: PyTree, *states: PyTree, params: Params = None
 ) -> list[PyTree]:
     """Calls `rule(gradient, *states) -> (step, *states)` on each leaf, and returns a tree for each.
 
-    The gradients may be inside Flax's boxes even if the states are not.
+    With `params`, the rule gets the leaf's parameter last. The gradients may be inside Flax's boxes
+    even if the states are not.
     """
     gradients, tree = compat.flatten(updates, is_leaf=is_sparse)
-    layout = compat.flatten(states[0])[1]
-    layout.flatten_up_to(updates)  # Raises if the state is another model's.
-    columns = zip(gradients, *map(layout.flatten_up_to, states), strict=True)
-    results = [rule(*column) for column in columns]
-    trees = [tree, *[layout] * len(states)]
-    return [each.unflatten([result[i] for result in results]) for i, each in enumerate(trees)]
+    leaves, layouts = zip(*map(compat.flatten, states), strict=True)
+    for layout in layouts:
+        layout.flatten_up_to(updates)  # Raises if the state is another model's.
+    last = [] if params is None else [tree.flatten_up_to(params)]
+    results = [rule(*column) for column in zip(gradients, *leaves, *last, strict=True)]
+    return [x.unflatten([result[i] for result in results]) for i, x in enumerate([tree, *layouts])]
 
 
 def magnitudes(leaf: Leaf) -> Array:
     """Returns an array with the leaf's sum of squares: the leaf, or its touched rows' norms."""
-    return run_norms(sparse_rows.runs_of(leaf)) if is_sparse(leaf) else jnp.asarray(leaf)
+    if not is_sparse(leaf):
+        return jnp.asarray(leaf)
+    runs = sparse_rows.runs_of(leaf)
+    return scaled_norms(runs, unscaled_norms(runs))
 
 
 def type_of(leaf: Leaf) -> DType:

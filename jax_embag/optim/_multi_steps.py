@@ -7,18 +7,17 @@ import optax
 
 from jax_embag import tree as sparse_tree
 from jax_embag._base import compat
-from jax_embag._base.promotion import is_float
-from jax_embag._base.types import Array, Function, PyTree
+from jax_embag._base.types import Array, PyTree
+from jax_embag._formats.bag_csr import NO_ROW
 from jax_embag._primitives.read_barrier import read_barrier
-from jax_embag._primitives.stack_tables import stack_tables
-from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse import sparse_rows
 from jax_embag._sparse.sparse_rows import SparseRows
-from jax_embag._validation.arrays import describe, is_traced
+from jax_embag._validation.arrays import describe
 from jax_embag._validation.scalars import integer
 from jax_embag.optim import _checks, _held_rows, _leaves
 from jax_embag.optim._held_rows import HeldRows
-from jax_embag.optim._leaves import Leaf, Params, State, Updates
+from jax_embag.optim._leaves import Leaf, Params, Updates
+from jax_embag.optim._update_if import update_if
 
 _MAX_STEPS = 2**31 - 1  # The state counts micro-batches in int32.
 
@@ -75,18 +74,17 @@ def multi_steps(
             _check(f"The gradient{jax.tree_util.keystr(path)}", gradient, before, limit, count)
             held.append(_added(before, gradient, state.mini_step, limit))
 
-        def step(inner_state: State) -> tuple[Updates, State]:
-            means = tree.unflatten(
-                _mean(*pair, count) for pair in zip(held, gradients, strict=True)
-            )
-            steps, new = inner.update(means, inner_state, params, **extra)
-            return steps, jax.tree.map(_of_same_type, new, inner_state)
+        def means(is_due: bool | Array) -> Updates:
+            pairs = zip(held, gradients, strict=True)
+            return tree.unflatten(_mean(*pair, count, is_due) for pair in pairs)
 
         is_last = state.mini_step == count - 1
-        steps, inner_state = _if_last(is_last, step, state.inner_opt_state)
+        steps, inner_state = update_if(
+            is_last, lambda *args: inner.update(*args, params, **extra), means, state.inner_opt_state
+        )
         # The gradients come from reads of the tables. Unless the writes wait, XLA copies a table.
         barrier = read_barrier(state.mini_step, *jax.tree.leaves(held))
-        steps = sparse_tree.map(lambda leaf: _waiting_for(barrier, leaf), steps)
+        steps = sparse_tree.map(lambda x: x * barrier if _leaves.is_sparse(x) else x, steps)
         return steps, state._replace(
             mini_step=(state.mini_step + 1) % count,
             gradient_step=jnp.where(
@@ -141,48 +139,10 @@ def _added(held: PyTree, gradient: Leaf, mini_step: Array, limit: PyTree) -> PyT
     return _held_rows.added(held, gradient.astype(held.values.dtype), mini_step, limit)
 
 
-def _mean(held: PyTree, like: Leaf, count: int) -> Leaf:
+def _mean(held: PyTree, like: Leaf, count: int, is_due: bool | Array) -> Leaf:
+    """Returns the mean of the held gradients. A `SparseRows` touches no row unless it `is_due`."""
     if isinstance(like, SparseRows):
-        return (sparse_rows.of_rows(held.ids, held.values, like.shape) / count).astype(like.dtype)
+        ids = jnp.where(is_due, held.ids, NO_ROW)
+        return (sparse_rows.of_rows(ids, held.values, like.shape) / count).astype(like.dtype)
     total = held.values if isinstance(held, HeldRows) else held
     return _leaves.narrowed(total / count, like)
-
-
-def _waiting_for(barrier: Array, step: Leaf) -> Leaf:
-    """Returns the same step, whose addition to a table waits for a `read_barrier`."""
-    if not isinstance(step, SparseRows):
-        return step
-    return sparse_rows.with_gradient(step, sparse_rows.gradient_of(step).scaled(barrier))
-
-
-def _of_same_type(new: Array, old: Array) -> Array:
-    dtype = jax.typeof(old).dtype
-    return new if jax.typeof(new).dtype == dtype else jnp.asarray(new, dtype)
-
-
-def _zeros(like: Array) -> Array:
-    """`jnp.zeros_like`, except that a large matrix is cleared by a kernel, on huge pages.
-
-    An update can have a row for each id, and XLA would clear so many rows slowly, on small pages.
-    """
-    is_large = like.ndim == 2 and like.size >= 2**20 and is_float(like.dtype)
-    if not is_large or not jax.sharding.get_abstract_mesh().empty or meshes.explicit_mesh([like]):
-        return jnp.zeros_like(like)
-    return stack_tables(jnp.zeros((0, like.shape[1]), like.dtype), height=like.shape[0])
-
-
-def _if_last(is_last: Array, step: Function, state: State) -> tuple[Updates, State]:
-    """Returns `step(state)` if `is_last`, and otherwise zero updates and the unchanged state.
-
-    It uses a loop that runs once or not at all, because on a GPU XLA copies the state for a `cond`.
-    """
-    if not is_traced(is_last) and is_last:
-        steps, new = step(state)
-        return steps, new
-    skipped = jax.tree.map(_zeros, jax.eval_shape(step, state)[0]), state
-    if not is_traced(is_last):
-        return skipped
-    result: tuple[Updates, State] = jax.lax.fori_loop(
-        0, is_last.astype(np.int32), lambda _, old: step(old[1]), skipped
-    )
-    return result

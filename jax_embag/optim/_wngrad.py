@@ -7,15 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jax_embag import tree as sparse_tree
+from jax_embag._base import compat
 from jax_embag._base.types import Array, PyTree, Shape
 from jax_embag._formats import segments
 from jax_embag._formats.bag_csr import BagCSR
 from jax_embag._formats.stack_names import table_heights
 from jax_embag._primitives.pool import pool
+from jax_embag._primitives.run_kernels import scaled_norms
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse.sparse_rows import SparseRows, runs_of, with_gradient
-from jax_embag.optim import _building_blocks, _leaves, _paths
+from jax_embag.optim import _building_blocks, _leaves, _paths, _steps
 from jax_embag.optim._leaves import Leaf, Params, Updates
 from jax_embag.optim._paths import Path
 
@@ -77,14 +78,20 @@ def _divided(gradient: Leaf, divisor: Array, heights: Shape | None) -> Leaf:
     return with_gradient(gradient, runs.replace(run_scales=_divided_by_row(scales, bags, divisor)))
 
 
-def _growth(gradient: Leaf, divisor: Array, heights: Shape | None) -> Array:
-    """Returns Σg² / divisor, which for a stack is a sum for each table."""
-    x = _leaves.magnitudes(gradient)
+def _step_and_growth(gradient: Leaf, divisor: Array, heights: Shape | None) -> tuple[Leaf, Array]:
+    """Returns g / divisor, and Σg² / divisor, which for a stack is a sum for each table."""
+    step = _leaves.keeping_zeros(_divided(gradient, divisor, heights), gradient)
+    if isinstance(gradient, SparseRows) and isinstance(step, SparseRows):
+        step, norms = _steps.with_norms(step)
+        x = scaled_norms(runs_of(gradient), norms)
+    else:
+        x = jnp.asarray(gradient)
     if heights is None:
-        return jnp.sum(x * (x / divisor))  # Dividing first overflows far later than x * x would.
+        # Dividing first overflows far later than x * x would.
+        return step, jnp.sum(x * (x / divisor))
     bags = _bags_of_tables(gradient, heights)
     by_row = (x * _divided_by_row(x, bags, divisor)).sum(range(1, x.ndim))
-    return pool(bags, meshes.replicate(by_row)[:, None], None, dtype=x.dtype)[:, 0]
+    return step, pool(bags, meshes.replicate(by_row)[:, None], None, dtype=x.dtype)[:, 0]
 
 
 def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransformation:
@@ -111,23 +118,18 @@ def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransfo
     def divisor(b: Array, leaf: Leaf) -> Array:
         return (b + jnp.asarray(eps, b.dtype)).astype(_leaves.wide_type(leaf))
 
-    # In the next two functions, `gradient` is a leaf or a Flax box around one.
-    def scaled(path: Path, b: Array, gradient: PyTree) -> PyTree:
-        def scale(g: Leaf) -> Leaf:
-            return _leaves.keeping_zeros(_divided(g, divisor(b, g), _stacked_heights(path)), g)
-
-        return sparse_tree.map(scale, gradient)
-
-    def grown(path: Path, b: Array, gradient: PyTree) -> PyTree:
-        heights, leaves = _stacked_heights(path), sparse_tree.leaves(gradient)
-        return b + sum(_growth(g, divisor(b, g), heights).astype(b.dtype) for g in leaves)
-
     def update(
         updates: Updates, state: ScaleByWngradState, params: Params = None
     ) -> tuple[Updates, ScaleByWngradState]:
-        updates = _leaves.presorted(updates)
-        steps = jax.tree.map_with_path(scaled, state.b, updates)
-        return steps, ScaleByWngradState(jax.tree.map_with_path(grown, state.b, updates))
+        layout = compat.flatten(state.b)[1]
+        boxes = layout.flatten_up_to(_leaves.presorted(updates))  # leaves, or Flax's boxes
+        steps, grown = [], []
+        for (path, b), box in zip(jax.tree.leaves_with_path(state.b), boxes, strict=True):
+            leaves, tree = compat.flatten(box, _leaves.is_sparse)
+            results = [_step_and_growth(g, divisor(b, g), _stacked_heights(path)) for g in leaves]
+            steps.append(tree.unflatten(step for step, _ in results))
+            grown.append(b + sum(growth.astype(b.dtype) for _, growth in results))
+        return layout.unflatten(steps), ScaleByWngradState(layout.unflatten(grown))
 
     return optax.GradientTransformation(init, update)
 

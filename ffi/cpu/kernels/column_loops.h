@@ -6,7 +6,7 @@
 
 namespace embag::EMBAG_ISA {
 
-// Calls f(width). For rows of float, the usual narrow widths come as constants, because a loop over
+// Calls f(width). For rows of float, the usual widths come as constants, because a loop over
 // so few columns costs more than their arithmetic.
 template <typename Element, typename F>
 EMBAG_INLINE auto WithWidth(int64_t width, F f) {
@@ -16,6 +16,7 @@ EMBAG_INLINE auto WithWidth(int64_t width, F f) {
     if (width == 16) return f(std::integral_constant<int64_t, 16>{});
     if (width == 32) return f(std::integral_constant<int64_t, 32>{});
     if (width == 64) return f(std::integral_constant<int64_t, 64>{});
+    if (width == 128) return f(std::integral_constant<int64_t, 128>{});
   }
   return f(width);
 }

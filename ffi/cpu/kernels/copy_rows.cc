@@ -16,8 +16,10 @@ bool Copy(const PoolJob& job, int64_t first, int64_t last) {
   const Prefetcher<Id> prefetcher(ids, job.table, first, last, bytes);
 
   bool bad = false;
-  char* to = job.out.Row(first);
-  for (int64_t position = first; position < last; ++position, to += out_stride) {
+  char* out = job.out.Row(0);
+  const uint32_t* out_rows = job.out_rows;
+  for (int64_t position = first; position < last; ++position) {
+    char* to = out + (out_rows ? out_rows[position] : position) * out_stride;
     prefetcher.Fetch(position, 0);
     const int64_t id = ids[position];
     if (__builtin_expect(!bags.IsValid(id), 0)) {

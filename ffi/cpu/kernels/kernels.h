@@ -26,13 +26,13 @@ inline constexpr int64_t kPieceIds = 1024;
 struct RunRange {
   int64_t first;
   int64_t last;
-  void* run_sum;         // room for the sum of one run
-  bool first_is_summed;  // whether run_sum already holds the sum of run `first`
+  void* buffer;          // room for two rows of the values
+  bool first_is_summed;  // whether the buffer starts with the sum of run `first`
 };
 // Does the job for runs [first, last), and returns `last`. If it meets a run of more than kPieceIds
-// entries, it stops and returns that run. The caller then sums the run into run_sum, and calls
+// entries, it stops and returns that run. The caller then sums the run into the buffer, and calls
 // again from there with first_is_summed.
-using RunKernel = int64_t(const RunJob& job, RunRange range);
+using StepKernel = int64_t(const StepJob& job, RunRange range);
 
 // Adds entries [begin, end) to their rows of `sums`, and sets the flag of each row that they touch.
 using CoalesceKernel = void(const CoalesceJob& job, int64_t begin, int64_t end,
@@ -48,7 +48,7 @@ struct Kernels {
   ScatterKernel* scatter;
   RowDotKernel* row_dot;
   NormKernel* norms;
-  RunKernel* runs;
+  StepKernel* step;
   CoalesceKernel* coalesce;
   FindKernel* find;
 };
@@ -61,9 +61,9 @@ struct Kernels {
   NormKernel RowNorms;                                                                            \
   CoalesceKernel CoalesceEntries;                                                                 \
   FindKernel FindRows;                                                                            \
-  RunKernel ConsumeRuns;                                                                          \
+  StepKernel StepRuns;                                                                            \
   inline constexpr Kernels kKernels{SumBags,  MaxBags,     CopyRows,        ScatterRows, RowDots, \
-                                    RowNorms, ConsumeRuns, CoalesceEntries, FindRows};            \
+                                    RowNorms, StepRuns, CoalesceEntries, FindRows};            \
   }
 
 EMBAG_DECLARE_KERNELS(generic)

@@ -14,7 +14,7 @@ void SumMarked(const SortedGrad& runs, const Prefetcher<int32_t> prefetcher, int
   using Bits = Vec<int32_t, N>;
   const auto* values = static_cast<const float*>(runs.values.data);
   const int32_t* bag_ids = runs.entries.bag_ids;
-  const int64_t width = runs.values.width, num_bags = runs.values.rows;
+  const int64_t width = runs.values.width, stride = runs.values.stride, num_bags = runs.values.rows;
   const Weights<float> weights(runs.entries.weights);
   const TileT tile{width};
   V sums[TileT::kVectors] = {};
@@ -26,7 +26,7 @@ void SumMarked(const SortedGrad& runs, const Prefetcher<int32_t> prefetcher, int
     EMBAG_UNROLL for (V& sum : sums) sum = BitCast<V>(BitCast<Bits>(sum) & keep);
     if (__builtin_expect(bag < num_bags, 1)) {
       EMBAG_UNROLL for (int v = 0; v < TileT::kVectors; ++v) {
-        sums[v] += weights[entry] * LoadBytes<V>(values + bag * width + tile.Offset(v));
+        sums[v] += weights[entry] * LoadBytes<V>(values + bag * stride + tile.Offset(v));
       }
     }
     EMBAG_UNROLL for (int v = 0; v < TileT::kVectors; ++v) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <limits>
+#include <numeric>
 #include <type_traits>
 
 #include "ffi/common/types.h"
@@ -42,20 +43,22 @@ inline int64_t BagAt(const BagCSR& bags, int64_t position) {
 }
 
 // Sets out[position] to that position's bag, for bags [first, last): the offsets [0, 2, 2, 3] give
-// [0, 0, 2]. A loop over each short bag would mispredict its end, so for short bags this marks
-// where each starts, and then carries the marks forward.
+// [0, 0, 2]. A loop over a short bag's positions would mispredict its end, so this writes
+// whole chunks, and the next bag overwrites the excess.
 inline void WriteBagIds(const BagCSR bags, int64_t first, int64_t last, int32_t* out) {
   const int64_t begin = bags.Begin(first), end = bags.Begin(last);
-  if (end - begin >= 16 * (last - first)) {
-    for (int64_t bag = first; bag < last; ++bag) {
-      std::fill(out + bags.Begin(bag), out + bags.Begin(bag + 1), int32_t(bag));
+  if (!bags.offsets && bags.bag_size == 1) return std::iota(out + begin, out + end, first);
+  constexpr int64_t kChunk = 16;
+  for (int64_t bag = first, at = begin; bag < last; ++bag) {
+    const int64_t next = bags.Begin(bag + 1);
+    if (next + kChunk > end) {
+      std::fill(out + at, out + next, int32_t(bag));
+    } else {
+      do std::fill_n(out + at, kChunk, int32_t(bag));
+      while ((at += kChunk) < next);
     }
-    return;
+    at = next;
   }
-  std::fill(out + begin, out + end, 0);
-  for (int64_t bag = first; bag < last && bags.Begin(bag) < end; ++bag) out[bags.Begin(bag)] = bag;
-  int32_t bag = 0;
-  for (int64_t i = begin; i < end; ++i) out[i] = bag = std::max(bag, out[i]);
 }
 
 // BagCSR::IsValid in the ids' type rather than in int64, so that a loop over ids can be vectorised.

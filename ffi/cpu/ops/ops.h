@@ -20,7 +20,7 @@ inline constexpr int64_t kScratchBytesPerId = 32;
 // MultiTakeTranspose needs that for each table, and also a copy of the table's column of ids.
 inline constexpr int64_t kMultiScratchBytesPerId = kScratchBytesPerId + sizeof(int64_t);
 
-// SortEntries needs less, because it writes the runs to its results and not to scratch.
+// SortEntries and StepEntries need less, because they keep no runs in the scratch.
 inline constexpr int64_t kSortScratchBytesPerId = 8;
 
 // Returns the PoolJob that sums each run: its table is the values, its ids are the entries'
@@ -55,6 +55,7 @@ void PoolSum(const PoolJob& job, Threads& threads);
 // PoolSum for offsets that are known to be in order. They need not start at 0.
 void PoolSumUnchecked(const PoolJob& job, Threads& threads);
 void PoolMax(const PoolJob& job, Threads& threads);
+void PoolColumns(const PoolColumnsJob& job, Threads& threads);
 void TableGradient(GradientJob job, void* scratch, Threads& threads);
 void MultiTake(const MultiTakeJob& job, Threads& threads);
 void MultiTakeTranspose(const MultiTakeJob& job, void* scratch, Threads& threads);
@@ -71,7 +72,8 @@ Fault FirstFault(const std::vector<IdCheck>& checks);
 void ListEntries(const EntriesJob& job, Threads& threads);
 void SortEntries(const SortJob& job, void* scratch, Threads& threads);
 void Coalesce(const CoalesceJob& job, void* scratch, Threads& threads);
-void ConsumeRuns(RunJob job, Threads& threads);
+void StepRuns(const StepJob& job, Threads& threads);
+void StepEntries(const EntriesStepJob& job, void* scratch, Threads& threads);
 
 void FindKeys(const FindJob& job, Threads& threads);
 void InsertKeys(const InsertJob& job, Threads& threads);

@@ -16,6 +16,10 @@ namespace {
 // All bits set is a NaN in each float type.
 void FillNaN(void* data, int64_t bytes) { std::memset(data, 0xff, bytes); }
 
+char* RowOfBag(const PoolJob& job, int64_t bag) {
+  return job.out.Row(job.out_rows ? job.out_rows[bag] : bag);
+}
+
 // Returns a job whose only bag is the ids at positions [span[0], span[1]).
 PoolJob OneBag(PoolJob job, const int32_t* span) {
   job.bags.offsets = span;
@@ -76,7 +80,7 @@ class LongBags {
     job.bags.num_ids = job.bags.num_rows = NumPieces();
     job.table = partials_;
     job.accumulation_type = partials_.type;
-    job.out = {job_.out.Row(job_.out_rows ? job_.out_rows[bag] : bag), job_.out.type, 1, width};
+    job.out = {RowOfBag(job_, bag), job_.out.type, 1, width};
     if (job_.divisors) {
       job.divisors = static_cast<const char*>(job_.divisors) + bag * SizeOf(job.accumulation_type);
     }
@@ -103,13 +107,12 @@ class LongBags {
   std::unique_ptr<int32_t[]> argmax_;
 };
 
-// The kernels only flag a bad id. This slower pass finds the bags that hold one. Only gradients
-// have out_rows, and they never ask for NaN.
+// The kernels only flag a bad id. This slower pass finds the bags that hold one.
 void FillBadBagsWithNaN(const PoolJob& job) {
   for (int64_t bag = 0; bag < job.bags.num_bags; ++bag) {
     for (int64_t i = job.bags.Begin(bag); i < job.bags.Begin(bag + 1); ++i) {
       if (!job.bags.IsBad(job.bags.Id(i))) continue;
-      FillNaN(job.out.Row(bag), job.out.RowBytes());
+      FillNaN(RowOfBag(job, bag), job.out.RowBytes());
       break;
     }
   }
@@ -119,11 +122,13 @@ void Pool(const PoolJob& job, bool is_max, OffsetSummary offsets, Threads& threa
   const BagCSR& bags = job.bags;
   if (bags.num_bags == 0 || job.out.width == 0) return;
   if (!offsets.valid) {
-    FillNaN(job.out.data, job.out.Bytes());
+    for (int64_t bag = 0; bag < bags.num_bags; ++bag) {
+      FillNaN(RowOfBag(job, bag), job.out.RowBytes());
+    }
     if (job.out_argmax) std::fill_n(job.out_argmax, job.out.rows * job.out.width, -1);
     return;
   }
-  if (!job.out_rows) AdviseHugePages(job.out.data, job.out.Bytes());
+  if (!job.out_rows && job.out.stride == job.out.width) AdviseHugePages(job.out.data, job.out.Bytes());
 
   const Kernels& kernels = ActiveKernels();
   PoolKernel* kernel = is_max ? kernels.max : job.OnlyCopies() ? kernels.copy : kernels.sum;

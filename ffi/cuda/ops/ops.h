@@ -29,7 +29,7 @@ void CheckIds(const CheckJob& job, Call& call);
 
 void ListEntries(const EntriesJob& job, Call& call);
 void SortEntries(const SortJob& job, Call& call);
-void ConsumeRuns(const RunJob& job, Call& call);
+void StepRuns(const StepJob& job, Call& call);
 // All that read_barrier does. XLA runs it after its operands, which it never reads.
 void WriteOne(float* to, Call& call);
 
