@@ -42,7 +42,8 @@ class Frame {
     return scratch;
   }
 
-  // N operands from `first` on, or the first N results, for naming: `auto [ids, table] = f.Operands<2>();`.
+  // N operands from `first` on, or the first N results, for naming: `auto [ids, table] =
+  // f.Operands<2>();`.
   template <size_t N>
   std::array<Buffer, N> Operands(size_t first = 0) const {
     return Take(in, first, std::make_index_sequence<N>{});
@@ -91,7 +92,7 @@ class Frame {
  private:
   template <size_t... kIndices>
   static std::array<Buffer, sizeof...(kIndices)> Take(const Buffers& all, size_t first,
-                                                       std::index_sequence<kIndices...>) {
+                                                      std::index_sequence<kIndices...>) {
     Require(all.size() >= first + sizeof...(kIndices), "the call",
             "have as many operands and results as its kernel");
     return {all[first + kIndices]...};

@@ -18,7 +18,8 @@ DenseView AsQuantizedTable(Buffer buffer, int64_t bits, int64_t width) {
 // A table that is only read. A uint8 table is quantized, and has the attributes `bits` and `width`.
 DenseView AsLookupTable(const Frame& f, Buffer buffer) {
   if (buffer.element_type() != DataType::U8) return AsDenseView(buffer, "the table");
-  return AsQuantizedTable(buffer, f.Attribute<int64_t>("bits"), f.Attribute<int64_t>("width"));
+  const int64_t bits = f.Attribute<int64_t>("bits"), width = f.Attribute<int64_t>("width");
+  return AsQuantizedTable(buffer, bits, width);
 }
 
 DenseView AsPooled(Buffer buffer, const char* name, const BagCSR& bags, const DenseView& table) {
@@ -310,7 +311,8 @@ PoolColumnsJob MakePoolColumnsJob(const Frame& f) {
     if (record.has_padding) pool.bags.padding = record.padding;
     pool.nan_on_bad_id = record.nan_on_bad_id;
     pool.out = joined;
-    const Float type = pool.accumulation_type = AccumulationType(table, weights, divisors, f.out[0]);
+    const Float type = pool.accumulation_type =
+        AccumulationType(table, weights, divisors, f.out[0]);
     pool.weights = AsOptionalFloats(weights, "weights", pool.bags.num_ids, type);
     pool.divisors = AsOptionalFloats(divisors, "divisors", pool.bags.num_bags, type);
     Require(record.features <= starts.end() - next_start, "starts", "list every feature");

@@ -1,5 +1,6 @@
 // The optimizers' arithmetic, shared by the CPU and CUDA. Both back ends compile each rule in
-// `Rules` into their step, so a new optimizer needs no other C++. Its Python side repeats it in JAX.
+// `Rules` into their step, so a new optimizer needs no other C++. Its Python side repeats it in
+// JAX.
 //
 // A rule turns a row's gradient into that row's step. It is a struct template over the float type
 // T, whose fields are its constants, in the order that Python sends them. It has a kName, and one

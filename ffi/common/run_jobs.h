@@ -91,8 +91,8 @@ struct CoalesceJob {
 //
 //   update = rate * the rule's step for the run's scaled sum + decay * table[row]
 //
-// The states change in place. A run whose row lies outside the table changes nothing, and its update
-// is zero. Every float but the table's has the type of the runs' values.
+// The states change in place. A run whose row lies outside the table changes nothing, and its
+// update is zero. Every float but the table's has the type of the runs' values.
 struct StepJob {
   SortedGrad runs;
   int64_t num_rows = kMaxRows;  // of the states and the table
@@ -116,7 +116,8 @@ struct StepJob {
 // A step that adds to the table, from entries that are not sorted. Only the CPU has it.
 struct EntriesStepJob {
   const uint32_t* keys = nullptr;  // as in a SortJob
-  StepJob step;  // Of its runs, only the entries, without positions, the values and the scale are set.
+  StepJob
+      step;  // Of its runs, only the entries, without positions, the values and the scale are set.
   Columns columns;  // where each bag's row lies in the values
 };
 

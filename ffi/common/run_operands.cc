@@ -65,8 +65,9 @@ SortedGrad AsSortedGrad(const Frame& f) {
 }
 
 // Reads what follows the gradient in a step's call, from operand `first` on: the constants, mean
-// squares, rate, decay and seed, then the rule's states with any row state last, and then the table.
-// The results are the states, the table if the attribute `adds` is set, the updates and the norms.
+// squares, rate, decay and seed, then the rule's states with any row state last, and then the
+// table. The results are the states, the table if the attribute `adds` is set, the updates and the
+// norms.
 StepJob AsStepJob(const Frame& f, size_t first, const SortedGrad& runs, int64_t width) {
   StepJob job;
   job.runs = runs;

@@ -297,7 +297,9 @@ def concatenate(groups: Sequence[Group], stacks: Sequence[Array]) -> Array:
     if len(sums) == len(groups) > 1 and len({x.dtype for x in sums}) == 1 and 0 not in widths:
         first = sums[0]
         if fits_kernels(shape := (*first.samples, sum(width for _, width in blocks))):
-            operands = (Sum(x.bags, stack, x.weights) for x, stack in zip(sums, stacks, strict=True))
+            operands = (
+                Sum(x.bags, stack, x.weights) for x, stack in zip(sums, stacks, strict=True)
+            )
             params = {"blocks": blocks, "dtype": first.dtype, "forward_mode": first.forward_mode}
             return pool_columns(*operands, **params).reshape(shape)
 

@@ -84,7 +84,9 @@ class _StepRuns(Kernel[Arrays]):
         sums, scales = _unscaled_sums(runs), runs.joint_scales()
         in_use = runs.in_use()[:, None]
         gradient = sums if scales is None else jnp.where(in_use, sums * scales.reshape(-1, 1), 0)
-        old = None if step.table is None else segments.take(step.table, runs.rows).reshape(sums.shape)
+        old = (
+            None if step.table is None else segments.take(step.table, runs.rows).reshape(sums.shape)
+        )
         wide = None if old is None else old.astype(sums.dtype)
         states = [segments.take(x, runs.rows) for x in step.states]
         states[: rule.num_states] = [x.reshape(sums.shape) for x in states[: rule.num_states]]

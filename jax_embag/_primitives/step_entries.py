@@ -14,6 +14,10 @@ from jax_embag._primitives.run_kernels import Gives, Step, call_step, step_runs
 from jax_embag._primitives.sort import is_short, sort
 from jax_embag._primitives.step_rule import StepRule
 
+# Threads share more entries than this in a short table better in `coalesce`, which divides the work
+# by entries and not by rows.
+_MANY_ENTRIES = 2**14
+
 
 class _StepEntries(Kernel[Arrays]):
     """`step_runs` on unsorted entries. It gives the new states and the new table.
@@ -67,8 +71,8 @@ def step_table(
     """`step_runs` for a step that adds to its table, on entries that need not be sorted."""
     if isinstance(gradient, CooGrad):
         is_plain = gives is Gives.TABLE and not gradient.sharding and gradient.argmax is None
-        is_tall = not is_short(gradient, _height(step))
-        if is_plain and is_tall and fits_kernels(gradient.values.shape):
+        is_crowded = is_short(gradient, _height(step)) and gradient.keys.size > _MANY_ENTRIES
+        if is_plain and not is_crowded and fits_kernels(gradient.values.shape):
             (values, starts), width = find_columns(gradient.values), gradient.values.shape[1]
             entries = gradient.replace(values=values)
             return _step_entries(entries, step, rule=rule, starts=starts, width=width)

@@ -5,6 +5,7 @@ one row's run of entries are long enough that the kernels sum them in pieces.
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ import optax
 import jax_embag as je
 from jax_embag._base.types import Array, DType, PyTree
 from jax_embag._formats.quantized import scale_type
-from jax_embag._primitives.step_rule import IDENTITY, RULES
+from jax_embag._primitives.step_rule import RULES, StepRule
 from jax_embag.optim import _steps
 
 _ROWS, _IDS = 300, 3000
@@ -43,16 +44,18 @@ def run(dtype: DType, width: int) -> None:
         return [
             je.multi_embedding([table[:, :5], table], ids.reshape(-1, 2)),
             stack.lookup(params, {"a": ragged, "b": fixed[:5]}, concatenate=True),
+            stack.lookup(params, dict.fromkeys("ab", fixed), concatenate=True, max_norm=64.0),
             je.embedding_bag(table, fixed, padding_idx=0),
         ]
 
     for lookups in in_one_table, in_many_tables:
         jax.vjp(lookups, table)[1](lookups(table))
     je.renorm_rows(table, ids[:9], 8.0)
-    tall = jnp.tile(table, (20, 1))  # Its gradient has fewer entries than it has rows.
-    _train(tall, functools.partial(je.embedding_bag, indices=ragged))
+    rules = [rule for rule in RULES if rule.num_states or rule.has_row_state]
+    tall = jnp.tile(table, (11, 1))  # Its gradient has fewer entries than it has rows.
+    _train(tall, functools.partial(je.embedding_bag, indices=ragged, mode="sum"), rules)
     for mode, bags in ("max", fixed), ("sum", np.tile(fixed, 11)):
-        _train(table, functools.partial(je.embedding_bag, indices=bags, mode=mode))
+        _train(table, functools.partial(je.embedding_bag, indices=bags, mode=mode), rules[:1])
     for bits in (8, 4, 2) if dtype == np.float32 else ():
         codes = rng.integers(0, 256, (_ROWS, -(-width * bits // 8)), np.uint8)
         scales = (rng.integers(-2, 3, (_ROWS, 2)) / 16).astype(scale_type(bits))
@@ -63,14 +66,14 @@ def run(dtype: DType, width: int) -> None:
     vocabulary.insert(je.raw_ids(ids[750:]))[0].lookup(je.raw_ids(ids))
 
 
-def _train(table: Array, lookup: PyTree) -> None:
+def _train(table: Array, lookup: PyTree, rules: Sequence[StepRule]) -> None:
     gradient = je.sparse_grad(lambda table: (lookup(table) ** 2).sum())(table)
     wide = abs(table).astype(jnp.promote_types(table.dtype, np.float32))
-    for rule in (x for x in RULES if x is not IDENTITY):
+    for rule in rules:
         states = [wide] * rule.num_states + [wide[:, 0]] * rule.has_row_state
         constants = np.linspace(0.5, 1, rule.num_constants).tolist()
         step: PyTree = _steps.apply(rule, gradient, states, constants, table)[0]
-        table + step * 0.5  # noqa: B018
+        optax.apply_updates(table, step * 0.5)
     (step + step).rows()
     je.optim.global_norm(gradient)
     tx = optax.chain(je.optim.sgd(0.5, weight_decay=0.5), je.optim.stochastic_rounding(7))

@@ -317,7 +317,9 @@ class SparseRows(metaclass=advice.Advising):
 
         assert self._gradient.scale is not None  # `make` gives every gradient a scale.
         gradient = self._gradient.replace(scale=change(self._gradient.scale))
-        return _changed(self, _gradient=gradient, _recipe=self._recipe and self._recipe.scaled(change))
+        return _changed(
+            self, _gradient=gradient, _recipe=self._recipe and self._recipe.scaled(change)
+        )
 
 
 def _changed(sparse: SparseRows, **fields: object) -> SparseRows:

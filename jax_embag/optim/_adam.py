@@ -198,7 +198,9 @@ def rowwise_adam(
 
     def init(params: Params) -> RowwiseAdamState:
         nu = _leaves.map_unboxed(lambda p: meshes.full_for_rows(p, 0, _leaves.wide_type(p)), params)
-        return RowwiseAdamState(jnp.zeros((), np.int32), _zeros_like(params) if has_mu else None, nu)
+        return RowwiseAdamState(
+            jnp.zeros((), np.int32), _zeros_like(params) if has_mu else None, nu
+        )
 
     def update(updates: Updates, state: State, params: Params = None) -> tuple[Updates, State]:
         count = optax.safe_increment(state.count)

@@ -24,7 +24,9 @@ class _Ftrl(StepRule):
         square = gradient * gradient
         n = states[0] + square
         root = jnp.sqrt(n)
-        growth = safe_divide(square, root + jnp.sqrt(states[0]))  # of the root, without cancellation
+        growth = safe_divide(
+            square, root + jnp.sqrt(states[0])
+        )  # of the root, without cancellation
         z = states[1] + (gradient - growth * inverse_rate * parameter)
         step = safe_divide(jnp.clip(z, -l1, l1) - z, root * inverse_rate + curvature) - parameter
         pairs = zip([step, n, z], [0, *states], strict=True)

@@ -80,7 +80,10 @@ def multi_steps(
 
         is_last = state.mini_step == count - 1
         steps, inner_state = update_if(
-            is_last, lambda *args: inner.update(*args, params, **extra), means, state.inner_opt_state
+            is_last,
+            lambda *args: inner.update(*args, params, **extra),
+            means,
+            state.inner_opt_state,
         )
         # The gradients come from reads of the tables. Unless the writes wait, XLA copies a table.
         barrier = read_barrier(state.mini_step, *jax.tree.leaves(held))

@@ -45,7 +45,9 @@ def update_if(
                 new,
                 state,
             )
-            return sparse_tree.map(lambda x: x if is_sparse(x) else jnp.where(is_due, x, 0), steps), new
+            return sparse_tree.map(
+                lambda x: x if is_sparse(x) else jnp.where(is_due, x, 0), steps
+            ), new
     skipped = jax.tree.map(_zeros, step_types), state
     if not is_traced(is_due):
         return skipped

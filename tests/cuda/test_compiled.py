@@ -33,16 +33,17 @@ ON_TABLES = {
 }
 ON_RUNS = {
     "FillSlots<RunReducer<S": 4,
-    "Norms<S": 4,
-    "Sums<S": 4,
-    "Add<{0}, S": 5,
-    "Steps<AdagradRule<{0}>, S": 5,
-    "Steps<AdamRule<{0}>, S": 6,
+    "StepRows<IdentityRule, S": 5,
+    "StepPacks<IdentityRule, S": 5,
+    "StepPacks<AdagradRule<{0}>, S": 6,
+    "StepPacks<AdamRule<{0}>, S": 7,
+    "StepPacks<FtrlRule<{0}>, S": 7,
+    "StepRows<RowwiseAdagradRule<{0}>, S": 5,
+    "StepRows<RowwiseAdamRule<{0}>, S": 6,
 }
 HOT = [
     *((name, shape, loads) for name, loads in ON_TABLES.items() for shape in SHAPES),
     *((name, shape, loads) for name, loads in ON_RUNS.items() for shape in SHAPES[2:]),
-    *((name, "float, float, 8", 9) for name in ("Norms<S", "Add<Half, S", "Add<BFloat16, S")),
     *((name, "", 1) for name in ("CopyAs<8>", "JoinAs<8>", "PutAs<8>")),
 ]
 
@@ -129,9 +130,9 @@ def test_a_sum_asks_for_four_rows_and_the_next_ids_before_it_uses_a_row(shape):
         ("PoolAs<Shape<float, float, 4>", 1280),
         ("PoolAs<Shape<BFloat16, float, 8>", 1024),
         ("WriteRowsAs<Shape<float, float, 4>", 1536),
-        ("Add<float, Shape<float, float, 4>", 1536),
-        ("Add<BFloat16, Shape<float, float, 8>", 1024),
-        ("Norms<Shape<float, float, 8>", 1024),
+        ("StepPacks<IdentityRule, Shape<float, float, 4>", 1536),
+        ("StepPacks<AdamRule<float>, Shape<float, float, 4>", 1280),
+        ("StepRows<RowwiseAdagradRule<float>, Shape<float, float, 4>", 1280),
     ],
 )
 def test_registers_leave_room_for_many_threads(usage, name, threads):
@@ -152,11 +153,17 @@ def test_the_benchmark_has_a_short_name_for_each_kernel():
     pytest.importorskip("matplotlib")
     from benchmarks.kernels import short_name
 
-    text = "".join((REPORT / f"{source}.ptx").read_text() for source in ("runs", "sort"))
+    text = "".join((REPORT / f"{source}.ptx").read_text() for source in ("step_runs", "sort"))
     symbols = "\n".join(re.findall(r"\.entry (\w+)", text))
     signatures = subprocess.check_output(["c++filt"], input=symbols, text=True).splitlines()
     names = {*map(short_name, signatures)}
-    assert names >= {"Add", "FillSlots", "MakeKeys", "MergeKernel", "DeviceRadixSortOnesweepKernel"}
+    assert names >= {
+        "StepRows",
+        "FillSlots",
+        "MakeKeys",
+        "MergeKernel",
+        "DeviceRadixSortOnesweepKernel",
+    }
     assert all(name.isidentifier() for name in names)
 
 

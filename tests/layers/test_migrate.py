@@ -37,6 +37,8 @@ def assert_trees_equal(got, want):
 OPTIMIZERS = {
     "adam": optim.adam(0.1),
     "rowwise_adagrad": optim.rowwise_adagrad(0.1, 0.5),
+    "rowwise_adam": optim.rowwise_adam(0.1),
+    "ftrl": optim.ftrl(0.1, 0.01),
     "wngrad": optim.wngrad(0.1, 1.0),
     # With 12 places, `b` is held by row until it has grown. With 150, only the new stack is tall.
     "multi_steps by id": optim.multi_steps(optim.adam(0.1), 3, max_ids=4),

@@ -321,7 +321,17 @@ def test_a_steps_calls_follow_the_widths_and_not_the_tables(form):
     """No value shows the cost of a call for each table."""
     few, many = (kernels_called(*step_on(count, form)) for count in (4, 24))
     assert few == many
-    assert many.count("pool") == many.count("sort") == 2
+    assert many.count("step_entries") + many.count("step_runs") == 2
+
+
+@needs_kernels
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("form", ["fixed", "ragged", "keyed"])
+def test_a_step_copies_no_columns_and_sorts_nothing(form):
+    """No value shows the cost of a copy."""
+    called = set(kernels_called(*step_on(4, form)))
+    assert called >= {"pool_columns", "step_entries"}
+    assert not called & {"pool", "join_columns", "split_columns", "sort"}
 
 
 @needs_kernels

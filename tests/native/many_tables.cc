@@ -1,5 +1,6 @@
 // The operations that join features, columns and tables, against plain loops.
 #include <algorithm>
+#include <cmath>
 
 #include "ffi/cpu/ops/ops.h"
 #include "tests/native/case.h"
@@ -115,6 +116,46 @@ void JoinAndSplitColumns(Case& c) {
   c.Expect("right", new_right, right.given);
 }
 
+// Two features of one table lie on both sides of another table's one. Each bag has two ids.
+void PoolIntoColumns(Case& c) {
+  const Float type = c.AnyType();
+  const int64_t samples = c.sizes.ids / 6, widths[] = {c.sizes.width, c.Among({1, 4, 16})};
+  if (widths[0] == 0) return;
+  const std::vector<int64_t> starts[] = {{widths[0] + widths[1], 0}, {widths[0]}};
+  const Floats joined(type, samples, 2 * widths[0] + widths[1]);
+  Numbers want(joined.size());
+  PoolColumnsJob job;
+  std::vector<Floats> tables;
+  std::vector<Memory> stored_ids;
+  for (int part = 0; part < 2; ++part) {
+    const int64_t count = starts[part].size(), width = widths[part], bags = samples * count;
+    const Floats& table = tables.emplace_back(c.Values(type, c.sizes.rows, width, true));
+    const std::vector<int64_t> drawn = c.Ids(2 * bags, c.sizes.rows, false);
+    PoolJob pool;
+    pool.bags = {stored_ids.emplace_back(Integers(drawn.begin(), drawn.end())).As(),
+                 false,
+                 2 * bags,
+                 bags,
+                 nullptr,
+                 2,
+                 c.sizes.rows};
+    pool.table = table.matrix;
+    pool.out = joined.matrix;
+    pool.accumulation_type = type == Float::kF64 ? type : Float::kF32;
+    pool.nan_on_bad_id = c.OneIn(2);
+    job.parts.push_back({pool, {starts[part].data(), count, width}});
+    for (int64_t i = 0; i < 2 * bags; ++i) {
+      double* row = &want[i / 2 / count * joined.matrix.width + starts[part][i / 2 % count]];
+      const double otherwise = pool.nan_on_bad_id ? NAN : 0;
+      for (int64_t k = 0; k < width; ++k) {
+        row[k] += pool.bags.InRange(drawn[i]) ? table.At(drawn[i], k) : otherwise;
+      }
+    }
+  }
+  PoolColumns(job, c.threads);
+  c.Expect("joined", joined, want);
+}
+
 void Stack(Case& c) {
   const Float type = c.AnyType();
   std::vector<Floats> tables;
@@ -137,8 +178,10 @@ void Stack(Case& c) {
 }  // namespace
 
 std::vector<Check> ManyTableChecks() {
-  return {
-      {"join features", Join}, {"join and split columns", JoinAndSplitColumns}, {"stack", Stack}};
+  return {{"join features", Join},
+          {"join and split columns", JoinAndSplitColumns},
+          {"pool into columns", PoolIntoColumns},
+          {"stack", Stack}};
 }
 
 }  // namespace embag::check

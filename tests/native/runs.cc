@@ -19,7 +19,7 @@ Integers Draw(Case& c, int64_t count, int64_t limit) {
 
 // Entries, some with rows or bag_ids that do not exist, as SortEntries groups them.
 struct Gradient {
-  explicit Gradient(Case& c) : type(c.SumType()), width(c.sizes.width) {
+  explicit Gradient(Case& c) : type(c.SumType()), width(c.sizes.width), num_rows(c.sizes.rows) {
     const int64_t size = c.sizes.ids, capacity = std::min(size, c.sizes.rows);
     values = c.Values(type, c.Below(size / 4 + 3), width, true);
     const std::vector<int64_t> ids = c.Ids(size, c.sizes.rows, false);
@@ -51,7 +51,7 @@ struct Gradient {
     runs.values = values.matrix;
     runs.argmax = stored_argmax.As<int32_t>();
     scale = c.Values(type, 1, 1, true);
-    run_scales = c.Values(type, c.OneIn(2) ? capacity : 0, 1, true);
+    run_scales = c.Values(type, c.OneIn(4) ? capacity : 0, 1, true);
     runs.scale = scale.matrix.data;
     runs.run_scales = run_scales.matrix.data;
   }
@@ -75,31 +75,41 @@ struct Gradient {
     }
   }
 
-  RunJob Job(Action action, const Floats& out = {}) const {
-    RunJob job;
-    job.action = action;
+  StepJob Job() const {
+    StepJob job;
     job.runs = runs;
-    job.out = out.matrix;
+    job.num_rows = num_rows;
     return job;
   }
 
-  // `norms` takes the place of the runs' sums for a per-row rule.
-  RunJob StepJob(std::string_view name, const Floats& constants, const Floats& out,
-                 const Floats& norms = {}) const {
-    RunJob job = Job(name == "rowwise_adagrad" ? Action::kRowStep : Action::kElementStep, out);
-    const auto names =
-        std::apply([](auto... rules) { return std::vector{rules.kName...}; }, Rules<float>{});
-    job.rule = std::find(names.begin(), names.end(), name) - names.begin();
-    job.constants = constants.matrix.data;
-    if (job.action == Action::kRowStep) {
-      job.runs = {runs.capacity, runs.count, runs.rows, nullptr, {},
-                  norms.matrix,  nullptr,    runs.scale};
+  // Takes the step on the sorted runs, or if it can, half the time, on the entries as they were
+  // given. Their values then lie among other columns, as features do in a joined cotangent.
+  void Step(Case& c, StepJob job) const {
+    const bool is_plain = job.adds && !job.updates.data && !job.norms && !runs.run_scales &&
+                          position_in_bag.empty() && width > 0;
+    if (!is_plain || c.OneIn(2)) return StepRuns(job, c.threads);
+    const int64_t bags = values.matrix.rows, features = bags % 3 == 0 ? 3 : bags % 2 == 0 ? 2 : 1;
+    const int64_t gap = c.Among<int64_t>({0, 1, width}), joined_width = features * (width + gap);
+    std::vector<int64_t> starts;
+    for (int64_t f = features - 1; f >= 0; --f) starts.push_back(gap + f * (width + gap));
+    Floats joined(type, bags / features, joined_width);
+    Numbers numbers(joined.size(), NAN);
+    for (int64_t bag = 0; bag < bags; ++bag) {
+      std::copy_n(&values.given[bag * width], width,
+                  &numbers[bag / features * joined_width + starts[bag % features]]);
     }
-    return job;
+    joined.Set(numbers);
+    const Memory stored_keys(keys), stored_bag_ids(bag_ids);
+    job.runs = {};
+    job.runs.entries = {int64_t(keys.size()), stored_bag_ids.As<int32_t>(), weights.matrix.data};
+    job.runs.values = joined.matrix;
+    job.runs.scale = runs.scale;
+    StepEntries({stored_keys.As<uint32_t>(), job, {starts.data(), features, width}},
+                Memory((keys.size() + 1) * kSortScratchBytesPerId).As(), c.threads);
   }
 
   const Float type;
-  const int64_t width;
+  const int64_t width, num_rows;
   Floats values, weights, scale, run_scales;
   std::vector<uint32_t> keys;
   Integers bag_ids, position_in_bag, argmax;
@@ -119,8 +129,10 @@ void SortSumsAndNorms(Case& c) {
   const Gradient g(c);
   const int64_t capacity = g.runs.capacity;
   const Floats sums(g.type, capacity, g.width), norms(g.type, capacity, 1);
-  ConsumeRuns(g.Job(Action::kSums, sums), c.threads);
-  ConsumeRuns(g.Job(Action::kNorms, norms), c.threads);
+  StepJob job = g.Job();
+  job.updates = sums.matrix;
+  job.norms = norms.matrix.data;
+  StepRuns(job, c.threads);
 
   Integers rows(capacity, c.sizes.rows);
   Numbers want_sums(sums.size()), want_norms(capacity);
@@ -142,12 +154,13 @@ void Add(Case& c) {
   const double rate = c.Among({0.0, -0.5});
   const Floats decay = Filled(g.type, rate != 0 || c.OneIn(2), 1, rate);
   const uint32_t seed = c.Below(1LL << 32);
-  RunJob job = g.Job(Action::kAdd);
-  job.tables[0] = table.matrix;
-  job.constants = decay.matrix.data;
+  StepJob job = g.Job();
+  job.adds = true;
+  job.table = table.matrix;
+  job.decay = decay.matrix.data;
   // Near float16's largest number, rounding either way could give an infinity.
   if (table.matrix.type == Float::kBF16 && c.OneIn(2)) job.seed = &seed;
-  ConsumeRuns(job, c.threads);
+  g.Step(c, job);
 
   Numbers want = table.given;
   g.ForRuns([&](int64_t, int64_t row, const Numbers& sum, double scale) {
@@ -158,54 +171,101 @@ void Add(Case& c) {
   c.Expect("table", table, want, job.seed ? 0x1p-7 : 0);
 }
 
-// With these constants, Adagrad's step is g / sqrt(3 + g²), and Adam's 2 m / (sqrt(4 v) + 1).
-void Steps(Case& c) {
-  const Gradient g(c);
-  const bool adam = c.OneIn(2);
-  const Floats first = Filled(g.type, c.sizes.rows, g.width, 2),
-               out(g.type, g.runs.capacity, g.width);
-  const Floats second = Filled(g.type, adam ? c.sizes.rows : 0, g.width, 4);
-  Floats constants(g.type, adam ? 7 : 1, 1);
-  constants.Set(adam ? Numbers{0.5, 0.5, 2, 0.75, 0.25, 4, 1} : Numbers{1});
-  RunJob job = g.StepJob(adam ? "adam" : "adagrad", constants, out);
-  job.tables[0] = first.matrix;
-  if (adam) job.tables[1] = second.matrix;
-  ConsumeRuns(job, c.threads);
+// A rule with some constants, in plain arithmetic. The states start at 2 and 4, and the row's at 9.
+struct PlainRule {
+  const char* name;
+  Numbers constants;
+  int num_states;
+  bool has_row_state;
+  // Takes an element of the gradient, and its row's mean square. The parameter is 0.
+  double (*step)(double g, double mean_square, double* states, double& row_state);
+};
 
-  Numbers m = first.given, v = second.given, steps(out.size());
+const PlainRule kPlainRules[] = {
+    {"hold", {}, 1, false, [](double g, double, double* s, double&) { return s[0] = g; }},
+    {"adagrad",
+     {1},
+     1,
+     false,
+     [](double g, double, double* s, double&) { return g / std::sqrt((s[0] = 2 + g * g) + 1); }},
+    {"rowwise_adagrad",
+     {1},
+     0,
+     true,
+     [](double g, double q, double*, double& r) { return g / (std::sqrt(r = 9 + q) + 1); }},
+    {"adam",
+     {0.75, 0.25, 4, 1, 0.5, 0.5, 2},
+     2,
+     false,
+     [](double g, double, double* s, double&) {
+       return 2 * (s[0] = 1 + g / 2) / (std::sqrt(4 * (s[1] = 3 + g * g / 4)) + 1);
+     }},
+    {"rowwise_rms",
+     {0.75, 0.25, 4, 1},
+     0,
+     true,
+     [](double g, double q, double*, double& r) {
+       return g / (std::sqrt(4 * (r = 6.75 + q / 4)) + 1);
+     }},
+    {"rowwise_adam",
+     {0.75, 0.25, 4, 1, 0.5, 0.5, 2},
+     1,
+     true,
+     [](double g, double q, double* s, double& r) {
+       return 2 * (s[0] = 1 + g / 2) / (std::sqrt(4 * (r = 6.75 + q / 4)) + 1);
+     }},
+    {"ftrl",
+     {2, 3, 1},
+     2,
+     false,
+     [](double g, double, double* s, double&) {
+       s[0] = 2 + g * g, s[1] = 4 + g;
+       return (std::clamp(s[1], -3.0, 3.0) - s[1]) / (2 * std::sqrt(s[0]) + 1);
+     }},
+};
+
+// The table starts at zero, so it ends as the updates.
+void StepByRule(Case& c) {
+  const Gradient g(c);
+  const PlainRule& rule = kPlainRules[c.Below(std::size(kPlainRules))];
+  const int64_t rows = c.sizes.rows, width = g.width;
+  const Floats table = Filled(g.type, rows, width, 0), rate = Filled(g.type, 1, 1, -0.5),
+               states[] = {Filled(g.type, rule.num_states > 0 ? rows : 0, width, 2),
+                           Filled(g.type, rule.num_states > 1 ? rows : 0, width, 4)},
+               row_state = Filled(g.type, rule.has_row_state ? rows : 0, 1, 9);
+  const Floats updates(g.type, c.OneIn(4) ? g.runs.capacity : 0, width);
+  Floats constants(g.type, rule.constants.size(), 1);
+  constants.Set(rule.constants);
+  StepJob job = g.Job();
+  job.rule = RuleNumber(rule.name);
+  job.constants = constants.matrix.data;
+  job.states[0] = states[0].matrix, job.states[1] = states[1].matrix;
+  job.row_state = row_state.matrix;
+  job.rate = rate.matrix.data;
+  job.table = table.matrix;
+  job.updates = updates.matrix;
+  job.adds = !updates.matrix.data;
+  g.Step(c, job);
+
+  Numbers want_table = table.given, want_updates(updates.size()), want_row = row_state.given;
+  Numbers want_states[] = {states[0].given, states[1].given};
   g.ForRuns([&](int64_t run, int64_t row, const Numbers& sum, double scale) {
-    for (int64_t k = 0, at = row * g.width; k < g.width; ++k, ++at) {
-      const double x = scale * sum[k];
-      m[at] = adam ? 1 + x / 2 : 2 + x * x;
-      if (adam) v[at] = 3 + x * x / 4;
-      steps[run * g.width + k] =
-          adam ? 2 * m[at] / (std::sqrt(4 * v[at]) + 1) : x / std::sqrt(m[at] + 1);
+    const double mean_square = std::pow(scale * NormOf(sum.data(), width, 2), 2) / width;
+    for (int64_t k = 0, at = row * width; k < width; ++k, ++at) {
+      double own[2], of_row;
+      const double update = -0.5 * rule.step(scale * sum[k], mean_square, own, of_row);
+      (job.adds ? want_table[at] : want_updates[run * width + k]) = update;
+      for (int s = 0; s < rule.num_states; ++s) want_states[s][at] = own[s];
+      if (rule.has_row_state) want_row[row] = of_row;
     }
   });
-  const double error = g.type == Float::kF64 ? 0x1p-50 : 0x1p-21;
-  c.Expect("first state", first, m, error);
-  c.Expect("second state", second, v, error);
-  c.Expect("steps", out, steps, error);
-}
-
-// With a width of 4, an eps of 1 and totals of 2, a factor is 1 / (sqrt(2 + norm² / 4) + 1).
-void Rowwise(Case& c) {
-  const Gradient g(c);
-  const Floats totals = Filled(g.type, c.sizes.rows, 1, 2);
-  const Floats norms = c.Values(g.type, g.runs.capacity, 1, true), out(g.type, g.runs.capacity, 1);
-  Floats constants(g.type, 2, 1);
-  constants.Set({1, 4});
-  RunJob job = g.StepJob("rowwise_adagrad", constants, out, norms);
-  job.tables[0] = totals.matrix;
-  ConsumeRuns(job, c.threads);
-
-  Numbers want = totals.given, factors(norms.size());
-  g.ForRuns([&](int64_t run, int64_t row, const Numbers&, double) {
-    want[row] += std::pow(g.scale.At(0) * norms.At(run), 2) / 4;
-    factors[run] = 1 / (std::sqrt(want[row]) + 1);
-  });
-  c.Expect("totals", totals, want);
-  c.Expect("factors", out, factors, g.type == Float::kF64 ? 0x1p-50 : 0x1p-21);
+  // A row's mean square adds the roundings of a sum to those of the rule.
+  const double error = (g.type == Float::kF64 ? 0x1p-50 : 0x1p-21) * (rule.has_row_state ? 8 : 1);
+  c.Expect("first state", states[0], want_states[0], error);
+  c.Expect("second state", states[1], want_states[1], error);
+  c.Expect("row state", row_state, want_row, error);
+  c.Expect("updates", updates, want_updates, error);
+  c.Expect("table", table, want_table, error);
 }
 
 void ShortTable(Case& c) {
@@ -242,17 +302,17 @@ void Corrupt(Case& c) {
   }
   const Floats table = c.Values(g.type, c.sizes.rows, g.width), ones = Filled(g.type, 2, 1, 1);
   const Floats out(g.type, g.runs.capacity, g.width), norms(g.type, g.runs.capacity, 1);
-  const Floats totals(g.type, c.sizes.rows, 1), factors(g.type, g.runs.capacity, 1);
-  ConsumeRuns(g.Job(Action::kSums, out), c.threads);
-  ConsumeRuns(g.Job(Action::kNorms, norms), c.threads);
-  RunJob rowwise = g.StepJob("rowwise_adagrad", ones, factors, norms);
-  rowwise.tables[0] = totals.matrix;
-  ConsumeRuns(rowwise, c.threads);
-  for (RunJob job : {g.Job(Action::kAdd), g.StepJob("adagrad", ones, out)}) {
-    job.tables[0] = table.matrix;
-    job.constants = ones.matrix.data;
-    ConsumeRuns(job, c.threads);
-  }
+  const Floats totals(g.type, c.sizes.rows, 1);
+  StepJob reading = g.Job(), by_row = g.Job(), by_element = g.Job();
+  reading.updates = by_element.updates = out.matrix;
+  reading.norms = norms.matrix.data;
+  by_row.rule = RuleNumber("rowwise_adagrad");
+  by_row.row_state = totals.matrix;
+  by_row.adds = true;
+  by_row.table = by_element.states[0] = table.matrix;
+  by_element.rule = RuleNumber("adagrad");
+  by_row.constants = by_row.decay = by_element.constants = ones.matrix.data;
+  for (const StepJob& job : {reading, by_row, by_element}) StepRuns(job, c.threads);
 
   Numbers want = table.given;
   for (int64_t run = 0; run < g.runs.capacity; ++run) {
@@ -269,8 +329,7 @@ void Corrupt(Case& c) {
 std::vector<Check> RunChecks() {
   return {{"sort, sums and norms", SortSumsAndNorms},
           {"add", Add},
-          {"steps", Steps},
-          {"row-wise Adagrad", Rowwise},
+          {"rules", StepByRule},
           {"coalesce", ShortTable},
           {"corrupt runs", Corrupt, true}};
 }

@@ -60,6 +60,49 @@ def test_only_the_last_micro_batch_moves_rows_and_only_touched_ones(inner, wrap,
         assert_trees_close(got, (optax.apply_updates(params, want), inner_state))
 
 
+def adding_a_row(grads, _):
+    """A transformation that touches a row which no gradient does."""
+    row = je.SparseRows.from_rows([39], jnp.ones((1, 3)), SHAPES["tall"])
+    return grads | {"tall": grads["tall"] + row}
+
+
+def counting(init):
+    """A transformation that changes the state `init(params)` at every step."""
+    return optax.GradientTransformation(
+        init, lambda grads, state, _=None: (grads, jax.tree.map(lambda x: x + 1, state))
+    )
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        optax.chain(optim.rowwise_adam(0.1, eps=0.1), optim.stochastic_rounding(0)),
+        optim.ftrl(optax.linear_schedule(0.1, 0.05, 2), 0.01),
+        optim.wngrad(0.1, 1.0),
+        optax.chain(optax.stateless(adding_a_row), optim.adagrad(0.1)),
+        optax.chain(counting(optax.tree.zeros_like), optim.sgd(0.1)),
+        optax.partition(
+            {"table": optim.adagrad(0.1), "dense": optax.noisy_sgd(0.1, key=0)},
+            {"tall": "table", "short": "table", "head": "dense", "gain": "dense"},
+        ),
+    ],
+    ids=["rowwise adam", "ftrl", "wngrad", "more rows", "a tall state", "a random key"],
+)
+def test_a_whole_step_is_the_inner_optimizers_on_the_mean(inner, params, batches):
+    got, state = train(loss, optim.multi_steps(inner, 3, max_ids=4), params, batches)
+
+    def mean_loss(params, group):
+        return sum(loss(params, ids) for ids in group) / 3
+
+    want, inner_state = train(mean_loss, inner, params, [batches[:3], batches[3:6]])
+    is_key = lambda x: jnp.issubdtype(x.dtype, jax.dtypes.prng_key)  # noqa: E731
+    plain = jax.tree.map(
+        lambda x: jax.random.key_data(x) if is_key(x) else x,
+        [(got, state.inner_opt_state), (want, inner_state)],
+    )
+    assert_trees_close(*plain)
+
+
 def test_a_nan_spoils_only_its_own_step(params, batches):
     tx = optim.multi_steps(optim.lazy(optax.apply_if_finite(optax.sgd(0.1), 3)), 2, max_ids=4)
     batches[0, 0, 1] = 99

@@ -21,6 +21,8 @@ OPTIMIZERS = {
     "adagrad": optim.adagrad,
     "rowwise_adagrad": optim.rowwise_adagrad,
     "adam": lambda rate: optim.adam(rate, weight_decay=0.1),
+    "rowwise_adam": lambda rate: optim.rowwise_adam(rate, weight_decay=0.1),
+    "ftrl": lambda rate: optim.ftrl(rate, 0.01, 0.1),
     "lazy": lambda rate: optim.lazy(optax.sgd(rate, momentum=0.9)),
     "clipped and rounded": lambda rate: optax.chain(
         optim.clip_by_global_norm(1.0),
@@ -180,6 +182,26 @@ def test_adam_moves_touched_rows_with_the_global_step(make, rng, path):
     assert_trees_close((table, state[0].mu, state[0].nu), (want, mu, nu))
 
 
+@pytest.mark.parametrize("b1", [0.8, 0])
+def test_rowwise_adam_moves_touched_rows_with_the_global_step(b1, rng, path):
+    tx, table = optim.rowwise_adam(0.1, b1, 0.9, 0.01, weight_decay=0.2), jnp.asarray(T)
+
+    @jax.jit
+    def step(table, state, gradient):
+        update, state = tx.update(gradient, state, table)
+        return table + update, state
+
+    state = tx.init(table)
+    want, mu, nu = T.astype(float), np.zeros((5, 2)), np.zeros(5)
+    for t, ids in enumerate([[0, 1], [1, 2], [3, 0]], 1):
+        g = rng.standard_normal((2, 2), np.float32) * [[1], [t != 2]]  # Zeros touch a row too.
+        table, state = step(table, state, je.SparseRows.from_rows(ids, g, (5, 2)))
+        mu[ids], nu[ids] = b1 * mu[ids] + (1 - b1) * g, 0.9 * nu[ids] + 0.1 * (g**2).mean(1)
+        direction = mu[ids] / (1 - b1**t) / (np.sqrt(nu[ids, None] / (1 - 0.9**t)) + 0.01)
+        want[ids] -= 0.1 * (direction + 0.2 * want[ids])
+    assert_trees_close((table, state[0].mu, state[0].nu), (want, mu if b1 else None, nu))
+
+
 def repeated_id_gradient():
     return je.sparse_grad(lambda t: je.embedding_bag(t, [1, 1, 3], mode="sum").sum())(T)
 
@@ -203,6 +225,7 @@ def test_weight_decay_acts_once_on_each_touched_row(path):
     "tx",
     [
         optim.rowwise_adagrad(0.1, eps=0.0),
+        optim.rowwise_adam(0.1, eps=0.0),
         optim.adagrad(0.1, 0.0, 0.0),
         optim.clip_by_global_norm(0.0),
     ],
@@ -305,6 +328,17 @@ def update_with(tx, init_shape, params):
         (lambda: optim.sgd(0.1, -1), ValueError, "weight_decay must be at least 0"),
         (lambda: optim.adam(0.1, b2=1), ValueError, "b2 must be below 1"),
         (lambda: optim.adagrad(0.1, eps=None), TypeError, "eps must be a number"),
+        (lambda: optim.rowwise_adam(0.1, b1=1), ValueError, "b1 must be below 1"),
+        (lambda: optim.ftrl(0.1, -1), ValueError, "l1 must be at least 0"),
+        (lambda: optim.ftrl(None), TypeError, "learning_rate must be a number or a schedule"),
+        (lambda: update_with(optim.ftrl(0.1), (5, 2), None), ValueError, "ftrl needs the param"),
+        (lambda: update_with(optim.ftrl(0.1), (5, 2), T[:4]), ValueError, r"shape \(4, 2\)"),
+        (lambda: update_with(optim.rowwise_adam(0.1, 0), (4, 2), T), ValueError, "state is"),
+        (
+            lambda: optim.rowwise_adam(0.1).update(T, optim.rowwise_adam(0.1, 0).init(T)),
+            ValueError,
+            "made with another b1",
+        ),
         (lambda: optim.clip_by_global_norm(-1), ValueError, "max_norm"),
         (lambda: optim.stochastic_rounding(0.5), TypeError, "seed must be an integer"),
         (lambda: optim.lazy(optax.adam), TypeError, r"such as optax.adam\(0.01\)"),
@@ -332,6 +366,9 @@ def test_the_layout_of_every_state():
         "adagrad": optim.adagrad(0.1),
         "rowwise": optim.rowwise_adagrad(rate),
         "adam": optim.adam(rate),
+        "rowwise_adam": optim.rowwise_adam(rate),
+        "no_first": optim.rowwise_adam(0.1, b1=0),
+        "ftrl": optim.ftrl(rate),
         "rounding": optim.stochastic_rounding(0),
         "clip": optim.clip_by_global_norm(1.0),
         "lazy": optim.lazy(optax.trace(0.9)),
@@ -349,6 +386,15 @@ def test_the_layout_of_every_state():
         "adam/0/mu/t": "float32[5, 2]",
         "adam/0/nu/t": "float32[5, 2]",
         "adam/2/count": "int32[]",
+        "rowwise_adam/0/count": "int32[]",
+        "rowwise_adam/0/mu/t": "float32[5, 2]",
+        "rowwise_adam/0/nu/t": "float32[5]",
+        "rowwise_adam/2/count": "int32[]",
+        "no_first/0/count": "int32[]",
+        "no_first/0/nu/t": "float32[5]",
+        "ftrl/count": "int32[]",
+        "ftrl/n/t": "float32[5, 2]",
+        "ftrl/z/t": "float32[5, 2]",
         "rounding/step": "uint32[]",
         "lazy/trace/t": "float32[5, 2]",
     }

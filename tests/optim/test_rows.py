@@ -22,6 +22,8 @@ OPTIMIZERS = {
     "adagrad": optim.adagrad(0.1, 0.7),
     "rowwise_adagrad": optax.chain(optim.rowwise_adagrad(0.1, 0.3), optim.stochastic_rounding(0)),
     "adam": optax.inject_hyperparams(optim.adam)(0.1),
+    "rowwise_adam": optim.rowwise_adam(0.1),
+    "ftrl": optim.ftrl(0.1, initial_accumulator_value=0.3),
     "wngrad": optim.wngrad(0.1),
     "lazy": optim.lazy(optax.chain(optax.yogi(0.1), optax.ema(0.5))),
     "a state made of the parameters": optim.lazy(contrib.schedule_free_sgd(0.1)),
@@ -160,7 +162,9 @@ def test_on_a_mesh(layout, name):
     assert_trees_close(got, run(table[:8], table))
 
 
-@pytest.mark.parametrize("tx", [optim.rowwise_adagrad(0.1), optim.adam(0.1)])
+@pytest.mark.parametrize(
+    "tx", [optim.rowwise_adagrad(0.1), optim.adam(0.1), optim.rowwise_adam(0.1), optim.ftrl(0.1)]
+)
 @pytest.mark.parametrize("as_state", [False, True])
 def test_an_nnx_model_and_its_optimizer(tx, as_state):
     nnx = pytest.importorskip("flax.nnx")

@@ -140,6 +140,8 @@ OPTIMIZERS = {
     "rowwise_adagrad": je.optim.rowwise_adagrad(0.1, 1.0),
     "adagrad": je.optim.adagrad(0.1),
     "adam": je.optim.adam(0.1, eps=1.0),
+    "rowwise_adam": je.optim.rowwise_adam(0.1, eps=1.0),
+    "ftrl": je.optim.ftrl(0.1, 0.01),
     "lazy": je.optim.lazy(optax.sgd(0.1, momentum=0.9)),
 }
 
@@ -194,6 +196,10 @@ PROGRAMS = {
         OPERATORS["embedding"],
     ),
     "a sum of updates": (_doubled_update, OPERATORS["weighted sqrtn"]),
+    "stacked, with max_norm": (
+        lambda *args: _in_stacks(*args[:2], dict.fromkeys("abc", args[2]), max_norm=2.0),
+        OPERATORS["stacked, fixed"],
+    ),
     "quantized": (_in_quantized, OPERATORS["embedding_dot"]),
     "vocabulary": (_in_vocabulary, OPERATORS["embedding"]),
     "stack": (lambda *args: _stacked(*args[:2]), OPERATORS["stacked, fixed"]),

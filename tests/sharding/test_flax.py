@@ -66,7 +66,14 @@ def arrays(pair):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("tx", [je.optim.rowwise_adagrad(0.1, 1.0), je.optim.adam(0.1, eps=0.1)])
+@pytest.mark.parametrize(
+    "tx",
+    [
+        je.optim.rowwise_adagrad(0.1, 1.0),
+        je.optim.adam(0.1, eps=0.1),
+        je.optim.rowwise_adam(0.1, eps=0.1),
+    ],
+)
 def test_a_checkpoint_from_four_devices_trains_on_two(tmp_path, kind, tx):
     checkpointer = pytest.importorskip("orbax.checkpoint").StandardCheckpointer()
     init = nnx.with_partitioning(NORMAL, ("x", None))

@@ -27,6 +27,8 @@ OPTIMIZERS = {
     "clipped rowwise": optax.chain(optim.clip_by_global_norm(0.5), optim.rowwise_adagrad(0.1, 1.0)),
     "wngrad": optim.wngrad(1.0),
     "adam with decay": optim.adam(0.1, eps=0.1, weight_decay=0.1),
+    "rowwise adam": optim.rowwise_adam(0.1, eps=0.1),
+    "ftrl": optim.ftrl(0.1, 0.01),
     "lazy": optim.lazy(optax.sgd(0.1, momentum=0.9)),
 }
 
@@ -81,7 +83,7 @@ def test_values_buffers_and_collectives(layout, kind):
     assert max(exchanged(text)) < ROWS * WIDTH // 8
     if place.splits_table:
         assert largest_buffer(text) < ROWS * WIDTH
-    assert 'custom_call_target="jax_embag_add_runs"' in text
+    assert 'custom_call_target="jax_embag_step_runs"' in text
     assert not copies(text, trained[0][0].sharding.shard_shape((ROWS, WIDTH)))
 
 

@@ -22,12 +22,12 @@ FACTORED = {
     "sgd with decay": optax.chain(optim.sgd(0.1, 0.01), optim.stochastic_rounding(0)),
     "wngrad": optim.wngrad(0.1),
     "clipped rowwise": optax.chain(optim.clip_by_global_norm(1.0), optim.rowwise_adagrad(0.1)),
-}
-OPTIMIZERS = FACTORED | {
     "adagrad": optim.adagrad(0.1),
     "adam with decay": optim.adam(0.1, weight_decay=0.01),
-    "lazy": optim.lazy(optax.adamw(0.1)),
+    "rowwise adam": optax.chain(optim.rowwise_adam(0.1), optim.stochastic_rounding(0)),
+    "ftrl": optim.ftrl(0.1, 0.1),
 }
+OPTIMIZERS = FACTORED | {"lazy": optim.lazy(optax.adamw(0.1))}
 
 
 def weighted(p, ids):
@@ -218,12 +218,12 @@ def test_a_mapped_step_with_decay_computes_no_unused_rows():
     assert called.count("pool") == 1
 
 
-def test_a_step_calls_no_kernel_twice():
-    """Clipping and the optimizer share one sort and one pass for the norms. No value shows that."""
+def test_clipping_costs_one_more_pass():
+    """Clipping adds one pass for the norms, and shares the step's sort. No value shows that."""
     tx = FACTORED["clipped rowwise"]
     called = kernels_called(make_step(weighted, tx), *arguments(tx, 9999, "float32"))
-    assert "sort" in called
-    assert len(called) == len(set(called)), called
+    assert (called.count("sort"), called.count("step_runs")) == (1, 2)
+    assert len(called) == len(set(called)) + 1, called
 
 
 @pytest.mark.cpu_kernels

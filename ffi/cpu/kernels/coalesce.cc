@@ -34,7 +34,8 @@ void AddEntries(const CoalesceJob job, Width width, int64_t begin, int64_t end, 
 void CoalesceEntries(const CoalesceJob& job, int64_t begin, int64_t end, const DenseView& sums,
                      uint8_t* flags) {
   if (sums.type == Float::kF64) {
-    return AddEntries(job, sums.width, begin, end, static_cast<double*>(sums.data), sums.rows, flags);
+    return AddEntries(job, sums.width, begin, end, static_cast<double*>(sums.data), sums.rows,
+                      flags);
   }
   WithWidth<float>(sums.width, [&](auto width) {
     AddEntries(job, width, begin, end, static_cast<float*>(sums.data), sums.rows, flags);

@@ -53,16 +53,16 @@ struct Kernels {
   FindKernel* find;
 };
 
-#define EMBAG_DECLARE_KERNELS(isa)                                                                \
-  namespace isa {                                                                                 \
-  PoolKernel SumBags, SumWideBags, MaxBags, CopyRows;                                             \
-  ScatterKernel ScatterRows;                                                                      \
-  RowDotKernel RowDots;                                                                           \
-  NormKernel RowNorms;                                                                            \
-  CoalesceKernel CoalesceEntries;                                                                 \
-  FindKernel FindRows;                                                                            \
-  StepKernel StepRuns;                                                                            \
-  inline constexpr Kernels kKernels{SumBags,  MaxBags,     CopyRows,        ScatterRows, RowDots, \
+#define EMBAG_DECLARE_KERNELS(isa)                                                             \
+  namespace isa {                                                                              \
+  PoolKernel SumBags, SumWideBags, MaxBags, CopyRows;                                          \
+  ScatterKernel ScatterRows;                                                                   \
+  RowDotKernel RowDots;                                                                        \
+  NormKernel RowNorms;                                                                         \
+  CoalesceKernel CoalesceEntries;                                                              \
+  FindKernel FindRows;                                                                         \
+  StepKernel StepRuns;                                                                         \
+  inline constexpr Kernels kKernels{SumBags,  MaxBags,  CopyRows,        ScatterRows, RowDots, \
                                     RowNorms, StepRuns, CoalesceEntries, FindRows};            \
   }
 

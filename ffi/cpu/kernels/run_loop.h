@@ -29,7 +29,8 @@ void SumEntries(const SortedGrad& runs, const Prefetcher<int32_t>& given_prefetc
       if (bag >= values.rows) continue;
       EMBAG_UNROLL for (int v = 0; v < TileT::kVectors; ++v) {
         const int64_t element = bag * values.stride + column + tile.Offset(v);
-        const V term = weights[entry] * LoadBytes<V>(static_cast<const Sum*>(values.data) + element);
+        const V term =
+            weights[entry] * LoadBytes<V>(static_cast<const Sum*>(values.data) + element);
         if constexpr (kAtArgmax) {
           const auto argmax = LoadLaneInts<Sum, N>(runs.argmax + element);
           sums[v] += argmax == runs.entries.position_in_bag[entry] ? term : V{};

@@ -1,6 +1,6 @@
-// A step on a range of runs. It sums a run, applies the rule and writes the row before it goes on to
-// the next, so that all this work hides the wait for later rows. Doing each stage for a block of 16
-// runs at a time left the memory idle in between, and took longer on Zen 5.
+// A step on a range of runs. It sums a run, applies the rule and writes the row before it goes on
+// to the next, so that all this work hides the wait for later rows. Doing each stage for a block of
+// 16 runs at a time left the memory idle in between, and took longer on Zen 5.
 #include <utility>
 
 #include "ffi/cpu/kernels/fold.h"
@@ -25,7 +25,8 @@ class RowPrefetcher {
   template <int64_t kBytes = 0>
   EMBAG_INLINE void AtRun(int64_t run) {
     all_at_once_.Fetch<kBytes>(run, 0);
-    if (IsWide()) later_ = data_ + rows_[run + kRunsAhead < last_ ? run + kRunsAhead : run] * row_bytes_;
+    if (IsWide())
+      later_ = data_ + rows_[run + kRunsAhead < last_ ? run + kRunsAhead : run] * row_bytes_;
   }
   EMBAG_INLINE void AtLine(int64_t byte) const {
     if (IsWide()) __builtin_prefetch(reinterpret_cast<const void*>(later_ + byte));
@@ -83,8 +84,8 @@ EMBAG_INLINE void AddToRow(const StepJob& job, uint32_t id, const Sum* values, S
 // Ends any run's step, whose update before its decay is factor * values. It is one function for all
 // the rules, so that they are not compiled for each type of table. `buffer` has two rows.
 template <typename Sum>
-__attribute__((noinline)) void Finish(const StepJob& job, int64_t run, const Sum* values, Sum factor,
-                                      Sum* buffer, const RowPrefetcher prefetcher) {
+__attribute__((noinline)) void Finish(const StepJob& job, int64_t run, const Sum* values,
+                                      Sum factor, Sum* buffer, const RowPrefetcher prefetcher) {
   const int64_t width = job.runs.values.width;
   const uint32_t id = job.runs.rows[run];
   // A decay of 0 must not turn an infinite element into NaN.
@@ -152,10 +153,11 @@ int64_t Steps(const StepJob& given_job, RunRange range, Width width,
   const Sum scale = *static_cast<const Sum*>(job.runs.scale);
   const Sum rate = job.rate ? *static_cast<const Sum*>(job.rate) : 1;
   const Weights<Sum> run_scales(job.runs.run_scales);
-  const bool only_adds = job.adds && !job.decay && !job.updates.data &&
-                         SizeOf(job.table.type) == sizeof(Sum);
+  const bool only_adds =
+      job.adds && !job.decay && !job.updates.data && SizeOf(job.table.type) == sizeof(Sum);
   const RowFolder<Sum, N> fold_row(width);
-  RowPrefetcher for_table(rows, job.table, range), for_states[] = {{rows, job.states[kState], range}...};
+  RowPrefetcher for_table(rows, job.table, range),
+      for_states[] = {{rows, job.states[kState], range}...};
 
   const auto step = [&](int64_t run, const Sum* values, Sum factor) EMBAG_INLINE_LAMBDA {
     for_table.AtRun<Width{} * sizeof(Sum)>(run);
@@ -172,8 +174,10 @@ int64_t Steps(const StepJob& given_job, RunRange range, Width width,
     Sum last_factor = rate;
     if constexpr (Rule::kHasRowState) {
       auto* states = static_cast<Sum*>(job.row_state.data);
-      const uintptr_t later = rows[run + kRowStatesAhead < range.last ? run + kRowStatesAhead : run];
-      __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(states) + later * sizeof(Sum)));
+      const uintptr_t later =
+          rows[run + kRowStatesAhead < range.last ? run + kRowStatesAhead : run];
+      __builtin_prefetch(
+          reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(states) + later * sizeof(Sum)));
       const auto square = [&](int64_t column) EMBAG_INLINE_LAMBDA {
         const auto gradient = factor * Load<Sum, N>(values + column);
         return gradient * gradient;
@@ -202,7 +206,8 @@ int64_t StepWith(const StepJob& job, RunRange range) {
   constexpr int kFull = kFullLanes<Sum>;
   constexpr std::make_integer_sequence<int, kMaxStates> kStates{};
   const auto at_width = [&](auto width) {
-    // Rows narrower than a vector are folded an element at a time, unless their width is a constant.
+    // Rows narrower than a vector are folded an element at a time, unless their width is a
+    // constant.
     constexpr int64_t kWidth = decltype(width){};
     if constexpr (kWidth > 0) {
       return Steps<Sum, Rule, (kWidth < kFull ? kWidth : kFull)>(job, range, width, kStates);
@@ -224,7 +229,8 @@ int64_t StepWith(const StepJob& job, RunRange range) {
 template <typename Sum>
 int64_t StepAs(const StepJob& job, RunRange range) {
   int64_t stopped_at = range.last;
-  WithRule<Sum>(job.rule, [&](auto rule) { stopped_at = StepWith<Sum, decltype(rule)>(job, range); });
+  WithRule<Sum>(job.rule,
+                [&](auto rule) { stopped_at = StepWith<Sum, decltype(rule)>(job, range); });
   return stopped_at;
 }
 

@@ -34,8 +34,9 @@ struct Part {
 };
 
 // Copies the entries to `to`, grouped into bins by their rows' top bits, and drops those whose rows
-// lie outside the table. A bin keeps its entries' order. Returns the parts, each of which is one bin,
-// or several neighbours of at most kEntriesPerPart entries in all. They do not depend on the threads.
+// lie outside the table. A bin keeps its entries' order. Returns the parts, each of which is one
+// bin, or several neighbours of at most kEntriesPerPart entries in all. They do not depend on the
+// threads.
 template <typename EntryAt>
 std::vector<Part> Deal(int64_t size, int64_t num_rows, EntryAt entry_at, Entry* to,
                        Threads& threads) {

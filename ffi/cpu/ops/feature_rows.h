@@ -18,8 +18,8 @@ struct FeatureRows {
         num_bags(matrix.rows * columns.count) {
     if (columns.count == 1 || matrix.rows == 0) return;
     const int64_t* starts = columns.starts;
-    const int64_t stride = std::accumulate(starts, starts + columns.count, matrix.width,
-                                           std::gcd<int64_t, int64_t>);
+    const int64_t stride =
+        std::accumulate(starts, starts + columns.count, matrix.width, std::gcd<int64_t, int64_t>);
     const int64_t rows = (matrix.rows * matrix.width - columns.width) / stride + 1;
     view = {matrix.data, matrix.type, rows, columns.width, stride};
     of_bag.reset(new uint32_t[num_bags]);

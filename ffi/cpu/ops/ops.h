@@ -59,7 +59,7 @@ void PoolColumns(const PoolColumnsJob& job, Threads& threads);
 void TableGradient(GradientJob job, void* scratch, Threads& threads);
 void MultiTake(const MultiTakeJob& job, Threads& threads);
 void MultiTakeTranspose(const MultiTakeJob& job, void* scratch, Threads& threads);
-void PutRows(const PutJob& job, Threads&);
+void PutRows(const PutJob& job, Threads& threads);
 void JoinFeatures(const FeatureJob& job, Threads& threads);
 void MoveColumns(const ColumnsJob& job, Threads& threads);
 void StackTables(const StackJob& job, Threads& threads);

@@ -128,7 +128,8 @@ void Pool(const PoolJob& job, bool is_max, OffsetSummary offsets, Threads& threa
     if (job.out_argmax) std::fill_n(job.out_argmax, job.out.rows * job.out.width, -1);
     return;
   }
-  if (!job.out_rows && job.out.stride == job.out.width) AdviseHugePages(job.out.data, job.out.Bytes());
+  if (!job.out_rows && job.out.stride == job.out.width)
+    AdviseHugePages(job.out.data, job.out.Bytes());
 
   const Kernels& kernels = ActiveKernels();
   PoolKernel* kernel = is_max ? kernels.max : job.OnlyCopies() ? kernels.copy : kernels.sum;

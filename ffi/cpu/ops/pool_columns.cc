@@ -26,9 +26,8 @@ void PoolColumns(const PoolColumnsJob& job, Threads& threads) {
   AdviseHugePages(joined.data, joined.Bytes());
   int64_t bytes = 0;
   for (const auto& part : job.parts) bytes += BytesOf(part.pool);
-  ParallelFor(threads, bytes, job.parts.size(), [&](int64_t i) {
-    PoolPart(job.parts[i].pool, job.parts[i].columns, threads);
-  });
+  ParallelFor(threads, bytes, job.parts.size(),
+              [&](int64_t i) { PoolPart(job.parts[i].pool, job.parts[i].columns, threads); });
 }
 
 }  // namespace embag

@@ -1,9 +1,9 @@
 // A step on entries that are not sorted.
 //
 // The entries are dealt into parts that share no row, and each part is one task, which stays in the
-// cache from there on. A part of a short table or of narrow rows is summed without a sort. Any other
-// part is sorted by itself, because wide rows are read faster in order. Either way a row's entries
-// are added in their own order, so no result depends on the threads.
+// cache from there on. A part of a short table or of narrow rows is summed without a sort. Any
+// other part is sorted by itself, because wide rows are read faster in order. Either way a row's
+// entries are added in their own order, so no result depends on the threads.
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -22,7 +22,7 @@ constexpr int64_t kNarrowBytes = 128;
 // A larger part is always sorted. Threads can then share a popular row, and they sum it in pieces,
 // with less rounding error.
 constexpr int64_t kMostUnsortedEntries = 1 << 14;
-constexpr int64_t kMostUnsortedBytes = 1 << 19;  // of a part's sums
+constexpr int64_t kMostUnsortedBytes = 1 << 20;  // of a part's sums
 
 // Hands out uninitialised arrays from one allocation.
 class Arena {

@@ -93,7 +93,8 @@ struct Stepper {
       if constexpr (sizeof(Element) == 2) {
         if (!job.seed) continue;
         const uint32_t noise = Draw(Draw(*job.seed, row), column + lane);
-        sums[lane].bits = RoundStochastically<Conversions<Element>>(old[lane], updates[lane], noise);
+        sums[lane].bits =
+            RoundStochastically<Conversions<Element>>(old[lane], updates[lane], noise);
       }
     }
     WriteAt(sums, job.table, row, column);
@@ -130,7 +131,7 @@ void StepPacks(const Stepper<Rule, S> stepper, Call& call) {
     stepper.workers.ForUnusedRuns(worker, [&](uint32_t run) { stepper.Skip(run, pack); });
   };
   constexpr bool kIsLight = Rule::kStates == 0 && !S::kIsLarge;
-  ForEachPack<kIsLight ? kThreadsAt48Registers : kThreadsAt64Registers>(
+  ForEachPack<kIsLight ? kThreadsAt40Registers : kThreadsAt64Registers>(
       call, stepper.workers.size(), stepper.unscaled.slots.packs, each);
 }
 
@@ -144,7 +145,8 @@ void StepRows(const Stepper<Rule, S> stepper, Call& call) {
   const auto each = [=] __device__(uint32_t worker) {
     const StepJob& job = stepper.job;
     const auto for_packs = [&](auto f) {
-      _Pragma("unroll 1") for (uint32_t pack = threadIdx.x; pack < packs; pack += blockDim.x) f(pack);
+      _Pragma("unroll 1") for (uint32_t pack = threadIdx.x; pack < packs; pack += blockDim.x)
+          f(pack);
     };
     const auto write_norm = [&](uint32_t run, Sum norm) {
       if (LeadsTeam()) static_cast<Sum*>(job.norms)[run] = norm;
