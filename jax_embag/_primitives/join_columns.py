@@ -35,7 +35,7 @@ def fits_kernels(shape: Shape) -> bool:
 
 
 def feature_starts(blocks: Blocks, part: int, width: int) -> tuple[int, ...]:
-    """The first column in the joined matrix of each of a part's features, which are `width` wide."""
+    """The joined matrix's column at which each feature of a part starts. Each is `width` wide."""
     ends = itertools.accumulate(size for _, size in blocks)
     own = ((end - size, end) for (of, size), end in zip(blocks, ends, strict=True) if of == part)
     return tuple(start for span in own for start in range(*span, width))

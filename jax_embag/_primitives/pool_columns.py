@@ -39,10 +39,14 @@ class _PoolColumns(Kernel[Array]):
 
     def jvp(self, primals: Operands, tangents: Operands, **params: Any) -> PyTree:
         """The tangent is the reference's, so the backward pass is that of the separate sums."""
-        return self(*primals, **params), super().jvp(primals, tangents, **params)[1]
+        # As in a `custom_vjp`'s forward pass, the result itself allows derivatives of every kind.
+        result = self(*primals, **params | {"forward_mode": True})
+        return result, super().jvp(primals, tangents, **params)[1]
 
     def native(self, call: Call, *sums: Sum, blocks: Blocks, dtype: DType, **_: bool) -> Arrays:
-        operands, records, starts = [], [], []
+        operands: list[Operand] = []
+        records: list[int] = []
+        starts: list[int] = []
         for part, (bags, table, weights) in enumerate(sums):
             wide = bags.accumulation_dtype(dtype, table, weights)
             operands += [native_ids(call.platform, bags), bags.offsets]

@@ -4,8 +4,6 @@ Its reference stores a row for every entry. The native kernels do not.
 """
 
 import enum
-import functools
-import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +12,7 @@ import numpy as np
 
 from jax_embag._base import rounding_noise
 from jax_embag._base.norms import row_norms
-from jax_embag._base.types import Array, Arrays, Function, PyTree
+from jax_embag._base.types import Array, Arrays, Function, PyTree, Shaped
 from jax_embag._ffi.platforms import Call, Work
 from jax_embag._formats import segments
 from jax_embag._formats.gradients import SortedGrad
@@ -32,7 +30,7 @@ class Step(NamedTuple):
 
     Attributes:
         constants: the rule's.
-        mean_squares: `[R]`; replaces the gradient's own, where a device has only some columns.
+        mean_squares: `[R]`; replaces those of the gradient's own rows.
         rate: a scalar, or None for 1.
         decay: a scalar, or None for 0.
         seed: a uint32 scalar, with which the addition to a 16-bit table rounds stochastically.
@@ -50,8 +48,7 @@ class Step(NamedTuple):
 
     def changed(self, gives: "Gives") -> list[Array]:
         """The arrays that the step changes, in place if they are donated."""
-        adds = self.table is not None and Gives.TABLE in gives
-        return jax.tree.leaves([self.states, self.table if adds else None])
+        return jax.tree.leaves([self.states, self.table if Gives.TABLE in gives else None])
 
 
 class Gives(enum.Flag):
@@ -84,25 +81,24 @@ class _StepRuns(Kernel[Arrays]):
         sums, scales = _unscaled_sums(runs), runs.joint_scales()
         in_use = runs.in_use()[:, None]
         gradient = sums if scales is None else jnp.where(in_use, sums * scales.reshape(-1, 1), 0)
-        old = (
-            None if step.table is None else segments.take(step.table, runs.rows).reshape(sums.shape)
-        )
-        wide = None if old is None else old.astype(sums.dtype)
+        table = jnp.zeros((0, sums.shape[1]), sums.dtype) if step.table is None else step.table
+        old = segments.take(table, runs.rows).reshape(sums.shape)
+        wide = old.astype(sums.dtype)
         states = [segments.take(x, runs.rows) for x in step.states]
         states[: rule.num_states] = [x.reshape(sums.shape) for x in states[: rule.num_states]]
-        updates, states = rule.apply(gradient, wide, states, step.constants, step.mean_squares)
+        updates, new_states = rule.apply(gradient, wide, states, step.constants, step.mean_squares)
         if step.rate is not None:
             updates *= step.rate
         if step.decay is not None:
             updates += jnp.where(step.decay == 0, 0, step.decay * wide)
 
-        results = [_scatter(x, runs, rows) for x, rows in zip(step.states, states, strict=True)]
-        if Gives.TABLE in gives and step.table is not None and old is not None:
+        results = [_scatter(x, runs, rows) for x, rows in zip(step.states, new_states, strict=True)]
+        if Gives.TABLE in gives:
             if step.seed is not None and old.dtype.itemsize == 2:
                 new = rounding_noise.add_stochastically(old, updates, runs.rows, step.seed)
             else:
                 new = (wide + updates).astype(old.dtype)
-            results.append(_scatter(step.table, runs, new))
+            results.append(_scatter(table, runs, new))
         if Gives.UPDATES in gives:
             results.append(jnp.where(in_use, updates, 0))
         if Gives.NORMS in gives:
@@ -145,7 +141,8 @@ class _StepRuns(Kernel[Arrays]):
             return results[: len(changed)], jax.lax.psum(per_run, sharding.rows)
 
         def spec_of(x: Array) -> meshes.Spec:
-            return () if x is step.constants else spec
+            is_whole = x is step.constants or (shares_runs and x is step.mean_squares)
+            return () if is_whole else spec
 
         results = [*runs.map_shards(on_device, [step], [spec_of], out_specs, sharding)]
         if joins_norms:  # The result's type has one column, since it knows of no shards.
@@ -159,29 +156,26 @@ class _StepRuns(Kernel[Arrays]):
         operands += [runs.position_in_bag, runs.values, runs.argmax, scale, runs.run_scales]
         entries = 0 if runs.bag_ids is None else runs.bag_ids.size
         work = Work(entries, runs.values.shape[1] * dtype.itemsize)
-        return call_step(functools.partial(call, work=work), call.results, operands, step, **params)
+        return call_step(call, operands, step, work=work, **params)
 
 
 def call_step(
-    call: Function,
-    results: PyTree,
+    call: Call,
     gradient: list[Operand],
     step: Step,
     *,
     rule: StepRule,
     gives: Gives,
+    **options: Any,
 ) -> Arrays:
     """Calls a step's handler with the gradient's arrays, and then the step's in their order."""
-    *scalars, _, table = step
-    first, count, given = len(gradient) + len(scalars), len(step.changed(gives)), iter(results)
-    types = [*itertools.islice(given, count)]
-    types += [next(given) if x in gives else None for x in (Gives.UPDATES, Gives.NORMS)]
-    attributes = {"rule": rule.name, "adds": Gives.TABLE in gives}
-    operands = *gradient, *scalars, *step.states, table
-    outputs: Arrays = call(
-        *operands, results=types, in_place=range(first, first + count), **attributes
-    )
-    return outputs
+    *others, _, table = step
+    operands, given = [*gradient, *others], iter(call.results)
+    in_place = range(len(operands), len(operands) + len(step.changed(gives)))
+    results: list[Shaped | None] = [next(given) for _ in in_place]
+    results += [next(given) if x in gives else None for x in (Gives.UPDATES, Gives.NORMS)]
+    options |= {"rule": rule.name, "adds": Gives.TABLE in gives}
+    return call(*operands, *step.states, table, results=results, in_place=in_place, **options)
 
 
 step_runs = _StepRuns("step_runs")

@@ -1,7 +1,5 @@
 """A step that writes the table, and on the CPU needs no sort."""
 
-import functools
-
 import jax.numpy as jnp
 import numpy as np
 
@@ -52,9 +50,9 @@ class _StepEntries(Kernel[Arrays]):
     ) -> Arrays:
         operands = [gradient.keys, gradient.bag_ids, gradient.weights, None]
         operands += [gradient.values, gradient.scale]
-        attributes = {"starts": np.array(starts, np.int64), "width": np.int64(width)}
-        send = functools.partial(call, work=Work(gradient.keys.size), **attributes)
-        return call_step(send, call.results, operands, step, rule=rule, gives=Gives.TABLE)
+        options = {"starts": np.array(starts, np.int64), "width": np.int64(width)}
+        work = Work(gradient.keys.size)
+        return call_step(call, operands, step, rule=rule, gives=Gives.TABLE, work=work, **options)
 
 
 _step_entries = _StepEntries("step_entries")

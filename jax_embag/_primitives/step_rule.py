@@ -31,7 +31,7 @@ class StepRule:
         return self.name
 
     def step(
-        self, gradient: Array, parameter: Operand, states: Arrays, constants: Array
+        self, gradient: Array, parameter: Array, states: Arrays, constants: Array
     ) -> tuple[Array, Arrays]:
         """Returns each element's step, and its new states."""
         raise NotImplementedError
@@ -43,13 +43,14 @@ class StepRule:
     def apply(
         self,
         gradient: Array,
-        parameter: Operand,
+        parameter: Array,
         states: Arrays,
         constants: Operand,
         mean_squares: Operand = None,
     ) -> tuple[Array, Arrays]:
         """Returns the step and the new states, for arrays whose rows lie along the first axis."""
-        step, new = gradient, []
+        step = gradient
+        new: list[Array] = []
         constants = jnp.zeros(0) if constants is None else constants
         if self.num_states:
             step, new_states = self.step(gradient, parameter, states[: self.num_states], constants)

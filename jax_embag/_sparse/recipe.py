@@ -69,7 +69,7 @@ class Recipe(NamedTuple):
         )
 
     def write(self, table: Array, seed: Operand, result: Array) -> None:
-        """Has one kernel give the call's results and `result`, which is the table plus the update."""
+        """Has one kernel give both the call's results and `result`, the table plus the update."""
         call, step = self.call, self.step._replace(table=table, seed=seed)
         norms = [] if call.norms is None else [call.norms]
         gives = Gives.TABLE | Gives.NORMS if norms else Gives.TABLE

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import optax
 
 from jax_embag._base.types import Array, Arrays, PyTree
-from jax_embag._primitives.kernel import Operand
 from jax_embag._primitives.step_rule import StepRule, safe_divide
 from jax_embag._sharding import mesh as meshes
 from jax_embag.optim import _building_blocks, _leaves, _steps
@@ -18,7 +17,7 @@ class _Adagrad(StepRule):
     num_constants, num_states = 1, 1
 
     def step(
-        self, gradient: Array, _: Operand, states: Arrays, constants: Array
+        self, gradient: Array, _: Array, states: Arrays, constants: Array
     ) -> tuple[Array, Arrays]:
         (eps,) = constants
         squares = states[0] + gradient * gradient

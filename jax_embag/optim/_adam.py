@@ -8,7 +8,6 @@ import numpy as np
 import optax
 
 from jax_embag._base.types import Array, Arrays, DType, PyTree, Scalar
-from jax_embag._primitives.kernel import Operand
 from jax_embag._primitives.step_rule import StepRule, safe_divide
 from jax_embag._sharding import mesh as meshes
 from jax_embag.optim import _building_blocks, _leaves, _steps
@@ -33,7 +32,7 @@ class _Adam(StepRule):
     num_constants, num_states = 7, 2
 
     def step(
-        self, gradient: Array, _: Operand, states: Arrays, constants: Array
+        self, gradient: Array, _: Array, states: Arrays, constants: Array
     ) -> tuple[Array, Arrays]:
         first, mu = _moved(states[0], gradient, constants[_FIRST])
         second, nu = _moved(states[1], gradient * gradient, constants[_SECOND])
@@ -54,7 +53,7 @@ class _RowwiseAdam(_RowwiseRms):
     num_constants, num_states = 7, 1
 
     def step(
-        self, gradient: Array, _: Operand, states: Arrays, constants: Array
+        self, gradient: Array, _: Array, states: Arrays, constants: Array
     ) -> tuple[Array, Arrays]:
         first, mu = _moved(states[0], gradient, constants[_FIRST])
         return first, [mu]
@@ -115,7 +114,7 @@ def adam(
         >>> print(update.todense(), state[0].mu)
         [ 0.  -0.5  0. ] [0. 1. 0.]
     """
-    b1, b2 = _decay_rate(b1, "b1"), _decay_rate(b2, "b2")
+    decays = _decay_rate(b1, "b1"), _decay_rate(b2, "b2")
     eps = _building_blocks.hyperparameter(eps, "eps")
 
     def init(params: Params) -> optax.ScaleByAdamState:
@@ -127,7 +126,7 @@ def adam(
 
         def step(gradient: Leaf, *moments: Array) -> tuple[Leaf, ...]:
             mu, nu = (_leaves.check_state(x, gradient.shape, gradient) for x in moments)
-            first, second = (_moment_constants(b, count, mu.dtype) for b in (b1, b2))
+            first, second = (_moment_constants(b, count, mu.dtype) for b in decays)
             return _steps.apply(_ADAM, gradient, [mu, nu], [*second, eps, *first])
 
         steps, mu, nu = _leaves.map_rule(step, updates, state.mu, state.nu)
@@ -192,9 +191,9 @@ def rowwise_adam(
         >>> print(update.todense()[1], state[0].mu, state[0].nu)
         [-2.  0.  0.  0.] None [0. 1. 0.]
     """
-    b1, b2 = _decay_rate(b1, "b1"), _decay_rate(b2, "b2")
+    decays = _decay_rate(b1, "b1"), _decay_rate(b2, "b2")
     eps = _building_blocks.hyperparameter(eps, "eps")
-    has_mu = not (isinstance(b1, float) and b1 == 0)
+    has_mu = not (isinstance(decays[0], float) and decays[0] == 0)
 
     def init(params: Params) -> RowwiseAdamState:
         nu = _leaves.map_unboxed(lambda p: meshes.full_for_rows(p, 0, _leaves.wide_type(p)), params)
@@ -208,7 +207,7 @@ def rowwise_adam(
         def step(gradient: Leaf, *moments: Array) -> tuple[Leaf, ...]:
             mu = [_leaves.check_state(x, gradient.shape, gradient) for x in moments[:-1]]
             nu = _leaves.check_state(moments[-1], gradient.shape[:1], gradient)
-            first, second = (_moment_constants(b, count, nu.dtype) for b in (b1, b2))
+            first, second = (_moment_constants(b, count, nu.dtype) for b in decays)
             if not has_mu:
                 return _steps.apply(_ROWWISE_RMS, gradient, [nu], [*second, eps])
             return _steps.apply(_ROWWISE_ADAM, gradient, [*mu, nu], [*second, eps, *first])

@@ -8,7 +8,6 @@ import numpy as np
 import optax
 
 from jax_embag._base.types import Array, Arrays, PyTree
-from jax_embag._primitives.kernel import Operand
 from jax_embag._primitives.step_rule import StepRule, safe_divide
 from jax_embag.optim import _building_blocks, _checks, _leaves, _steps
 from jax_embag.optim._leaves import Leaf, Params, State, Updates
@@ -18,20 +17,21 @@ class _Ftrl(StepRule):
     num_constants, num_states, reads_parameter = 3, 2, True
 
     def step(
-        self, gradient: Array, parameter: Operand, states: Arrays, constants: Array
+        self, gradient: Array, parameter: Array, states: Arrays, constants: Array
     ) -> tuple[Array, Arrays]:
         inverse_rate, l1, curvature = constants
         square = gradient * gradient
         n = states[0] + square
         root = jnp.sqrt(n)
-        growth = safe_divide(
-            square, root + jnp.sqrt(states[0])
-        )  # of the root, without cancellation
+        # This is the root's growth, without the cancellation.
+        growth = safe_divide(square, root + jnp.sqrt(states[0]))
         z = states[1] + (gradient - growth * inverse_rate * parameter)
         step = safe_divide(jnp.clip(z, -l1, l1) - z, root * inverse_rate + curvature) - parameter
-        pairs = zip([step, n, z], [0, *states], strict=True)
-        step, *new_states = (jnp.where(inverse_rate == 0, old, new) for new, old in pairs)
-        return step, new_states
+        moves = inverse_rate != 0
+        return jnp.where(moves, step, 0), [
+            jnp.where(moves, n, states[0]),
+            jnp.where(moves, z, states[1]),
+        ]
 
 
 _FTRL = _Ftrl("ftrl")

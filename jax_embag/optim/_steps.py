@@ -8,7 +8,7 @@ from jax_embag._base.promotion import accumulation_dtype
 from jax_embag._base.types import Array, Arrays, Scalar
 from jax_embag._formats.gradients import Gradient, SortedGrad
 from jax_embag._primitives.kernel import Operand
-from jax_embag._primitives.run_kernels import Gives, Step, step_runs, unscaled_norms
+from jax_embag._primitives.run_kernels import Gives, Step, scaled_norms, step_runs, unscaled_norms
 from jax_embag._primitives.step_rule import IDENTITY, StepRule
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse import sparse_rows
@@ -28,7 +28,7 @@ def apply(
     dtype, table = states[0].dtype, parameter if rule.reads_parameter else None
     stacked = jnp.stack([jnp.asarray(x, dtype) for x in constants]) if constants else None
     if not isinstance(gradient, SparseRows):
-        wide = None if table is None else jnp.asarray(table, dtype)
+        wide = jnp.asarray(0 if table is None else table, dtype)
         dense, new_states = rule.apply(gradient.astype(dtype), wide, states, stacked)
         return dense, *new_states
     if table is not None and accumulation_dtype(table.dtype) != dtype:
@@ -38,24 +38,25 @@ def apply(
         )
     runs = sparse_rows.runs_for(gradient, max(states, key=meshes.spec_of)).astype(dtype)
     step = Step(constants=stacked, states=states, table=table)
-    *new_states, rows = step_runs(runs, step, rule=rule, gives=Gives.UPDATES)
+    update, new_states = (_by_element if rule.num_states else _by_row)(rule, runs, step)
     call = OptimizerCall(rule, _unsorted(gradient, runs), new_states)
-    return _with_call(_stored(gradient, runs, rows), call, step), *new_states
+    return _with_call(sparse_rows.with_gradient(gradient, update), call, step), *new_states
 
 
 def with_decay(update: SparseRows, table: Array, rate: Scalar) -> SparseRows:
     """Returns the update plus `rate` times its touched rows of `table`, which is weight decay."""
     dtype, recipe = accumulation_dtype(table.dtype), sparse_rows.recipe_of(update)
-    decay = {"table": table, "decay": jnp.asarray(rate, dtype)}
-    extends = recipe and recipe.step.decay is None and recipe.can_write(table)
-    if extends:  # The recipe will cover this use of the update, so it must not count as a read.
-        update = sparse_rows.with_recipe(update, None)
-    runs, step = sparse_rows.runs_for(update, table).astype(dtype), Step()._replace(**decay)
-    (rows,) = step_runs(runs, step, rule=IDENTITY, gives=Gives.UPDATES)
-    decayed = _stored(update, runs, rows)
-    if recipe and extends:
-        return sparse_rows.with_recipe(decayed, Recipe(recipe.call, recipe.step._replace(**decay)))
-    return _with_call(decayed, OptimizerCall(IDENTITY, _unsorted(update, runs)), step)
+    decay = jnp.asarray(rate, dtype)
+    if recipe and recipe.step.decay is None and recipe.can_write(table):
+        # The recipe goes on to cover this use of the update, so that must not count as a read.
+        update, (call, step) = sparse_rows.with_recipe(update, None), recipe
+        runs = sparse_rows.runs_for(update, table)
+    else:
+        runs = sparse_rows.runs_for(update, table).astype(dtype)
+        call, step = OptimizerCall(IDENTITY, _unsorted(update, runs)), Step()
+    decayed, _ = _by_element(IDENTITY, runs, Step(table=table, decay=decay))
+    whole_step = step._replace(table=table, decay=decay)
+    return _with_call(sparse_rows.with_gradient(update, decayed), call, whole_step)
 
 
 def with_norms(update: SparseRows) -> tuple[SparseRows, Array]:
@@ -65,8 +66,23 @@ def with_norms(update: SparseRows) -> tuple[SparseRows, Array]:
     return _with_call(update, OptimizerCall(IDENTITY, runs, norms=norms), Step()), norms
 
 
-def _stored(like: SparseRows, runs: SortedGrad, rows: Array) -> SparseRows:
-    return sparse_rows.with_gradient(like, runs.with_sums(rows))
+def _by_element(rule: StepRule, runs: SortedGrad, step: Step) -> tuple[SortedGrad, Arrays]:
+    """Returns the update, with a row stored for each run, and the new states."""
+    *new_states, rows = step_runs(runs, step, rule=rule, gives=Gives.UPDATES)
+    return runs.with_sums(rows), new_states
+
+
+def _by_row(rule: StepRule, runs: SortedGrad, step: Step) -> tuple[SortedGrad, Arrays]:
+    """`_by_element` for a rule that only scales each row, whose update needs no stored rows.
+
+    The rule's step for a gradient of 1 is the row's factor.
+    """
+    squares = (scaled_norms(runs, unscaled_norms(runs)) ** 2).sum(axis=1)
+    step = step._replace(mean_squares=squares / max(runs.values.shape[1], 1))
+    ones = runs.with_row_values(jnp.ones_like(squares)[:, None])
+    *new_states, factors = step_runs(ones, step, rule=rule, gives=Gives.UPDATES)
+    scales = factors[:, 0] if runs.run_scales is None else factors[:, 0] * runs.run_scales
+    return runs.replace(run_scales=scales), new_states
 
 
 def _unsorted(sparse: SparseRows, runs: SortedGrad) -> Gradient:
@@ -76,5 +92,9 @@ def _unsorted(sparse: SparseRows, runs: SortedGrad) -> Gradient:
 
 
 def _with_call(update: SparseRows, call: OptimizerCall, step: Step) -> SparseRows:
-    one = jnp.ones((), call.gradient.values.dtype)
-    return sparse_rows.with_recipe(update, Recipe(call, step._replace(rate=one)))
+    """Gives the update its recipe, unless the call computes in another type than the update."""
+    dtype = call.gradient.values.dtype
+    if dtype != accumulation_dtype(update.dtype):
+        return update
+    rate = jnp.ones((), dtype) if step.rate is None else step.rate
+    return sparse_rows.with_recipe(update, Recipe(call, step._replace(rate=rate)))

@@ -55,23 +55,22 @@ def check(tx, params, ids, finish=None, *, want_passes=1, in_place=True):
         assert not re.search(rf"\[{ROWS}\b[^\n=]* copy\(", text)
 
 
-@pytest.mark.parametrize(
-    "tx",
-    [
-        optim.sgd(0.1, 0.1),
-        optim.wngrad(0.1),
-        optim.adagrad(optax.linear_schedule(0.1, 0.0, 5)),
-        optim.rowwise_adagrad(0.1, weight_decay=0.1),
-        ADAM,
-        optim.rowwise_adam(0.1, weight_decay=0.1, mask={"table": True, "head": False}),
-        optim.rowwise_adam(0.1, b1=0),
-        optim.ftrl(0.1, 0.1),
-        optax.chain(optim.adagrad(1.0), optim.sgd(-0.1, weight_decay=0.1)),
-        optax.partition({"a": ADAM, "b": optax.adam(0.1)}, {"table": "a", "head": "b"}),
-        optax.inject_hyperparams(optim.rowwise_adam)(0.1, weight_decay=0.1),
-    ],
-    ids=["sgd", "wngrad", "adagrad", "rowwise adagrad", "adam", "rowwise adam", "no first moment", "ftrl", "chain", "partition", "injected"],
-)
+OPTIMIZERS = {
+    "sgd": optim.sgd(0.1, 0.1),
+    "wngrad": optim.wngrad(0.1),
+    "adagrad": optim.adagrad(optax.linear_schedule(0.1, 0.0, 5)),
+    "rowwise adagrad": optim.rowwise_adagrad(0.1, weight_decay=0.1),
+    "adam": ADAM,
+    "rowwise adam": optim.rowwise_adam(0.1, weight_decay=0.1, mask={"table": True, "head": False}),
+    "no first moment": optim.rowwise_adam(0.1, b1=0),
+    "ftrl": optim.ftrl(0.1, 0.1),
+    "chain": optax.chain(optim.adagrad(1.0), optim.sgd(-0.1, weight_decay=0.1)),
+    "partition": optax.partition({"a": ADAM, "b": optax.adam(0.1)}, {"table": "a", "head": "b"}),
+    "injected": optax.inject_hyperparams(optim.rowwise_adam)(0.1, weight_decay=0.1),
+}
+
+
+@pytest.mark.parametrize("tx", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_every_optimizer(tx, problem):
     check(tx, *problem)
 
@@ -89,6 +88,23 @@ def test_clipping_costs_one_more_pass(problem):
 
 def test_accumulation_costs_one_more_pass(problem):
     check(optim.multi_steps(ADAM, 1, max_ids=40), *problem, want_passes=2)
+
+
+@pytest.mark.parametrize("wide", ["gradient", "state", "table"])
+def test_types_that_differ(wide, problem):
+    params, ids = problem
+
+    @jax.jit(static_argnums=1)
+    def step(params, wide):
+        def widened(name, tree):
+            return je.tree.map(lambda x: x.astype("f8") if name == wide and x.ndim else x, tree)
+
+        state, table = widened("state", ADAM.init(params)), widened("table", params)
+        updates, _ = ADAM.update(widened("gradient", gradient(params, ids)), state, table)
+        return optax.tree.cast(optax.apply_updates(table, updates), "f4")
+
+    with jax.enable_x64(True):
+        assert_trees_close(step(params, wide), step(params, None))
 
 
 def scaled(params, updates, state):

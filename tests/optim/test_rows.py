@@ -183,9 +183,7 @@ def test_an_nnx_model_and_its_optimizer(tx, as_state):
 
     reset(model, optimizer, np.array([1]))
     assert [bool(model[x]([1]).any()) for x in "ab"] == [False, True]
-    a, b = (
-        np.asarray(x).reshape(4, -1).any(1) for x in jax.tree.leaves(optimizer.opt_state[0][-1])
-    )
+    a, b = (np.asarray(x).reshape(4, -1).any(1) for x in jax.tree.leaves(optimizer.opt_state)[-2:])
     assert (a.tolist(), b.tolist()) == ([0, 0, 1, 0], [0, 1, 0, 0])
 
 

@@ -28,7 +28,7 @@ def test_in_shardings_tell_as_much_as_placed_arrays():
     args, split = (TABLE, tx.init(TABLE), IDS), place.table(TABLE).sharding
     step = jax.jit(make_step(loss, tx), in_shardings=split, out_shardings=split)
     text = step.lower(*args).compile().as_text()
-    assert '"jax_embag_adagrad"' in text
+    assert '"jax_embag_step_runs"' in text
     assert largest_buffer(text) < TABLE.size
     assert_trees_close(step(*args), make_step(loss, tx)(*args))
 

@@ -209,6 +209,16 @@ def test_the_norm_of_a_decayed_update_can_be_logged(norm_first):
     checked_program(step, tx)
 
 
+def test_a_rowwise_update_that_is_read_still_stores_no_rows():
+    tx = optim.rowwise_adagrad(0.1)
+
+    def step(params, state, ids):
+        updates, state = tx.update(je.sparse_grad(weighted)(params, ids), state, params)
+        return optax.apply_updates(params, updates), optim.global_norm(updates), state
+
+    assert checked_program(step, tx).memory_analysis().temp_size_in_bytes < 100 * BAGS * LENGTH
+
+
 def test_a_mapped_step_with_decay_computes_no_unused_rows():
     """A lookup for the decay would change no value, so this counts the lookups."""
     tx = optim.sgd(0.1, 0.01)
