@@ -1,6 +1,7 @@
 #include "ffi/common/operands.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace embag {
 namespace {
@@ -295,12 +296,15 @@ PoolColumnsJob MakePoolColumnsJob(const Frame& f) {
   const auto records = f.Attribute<ffi::Span<const int64_t>>("parts");
   const auto starts = f.Attribute<ffi::Span<const int64_t>>("starts");
   const size_t count = records.size() * sizeof(int64_t) / sizeof(Record);
+  Require(count * sizeof(Record) == records.size() * sizeof(int64_t), "parts", "be whole records");
   f.Check(5 * count, 1);
   const DenseView joined = AsDenseView(f.out[0], "the joined rows");
   PoolColumnsJob job;
+  std::vector<std::pair<int64_t, int64_t>> spans;  // each feature's start and width
   const int64_t* next_start = starts.begin();
   for (size_t i = 0; i < count; ++i) {
-    const Record record = reinterpret_cast<const Record*>(records.begin())[i];
+    Record record;
+    std::memcpy(&record, records.begin() + i * sizeof record / sizeof(int64_t), sizeof record);
     const auto [ids, offsets, table, weights, divisors] = f.Operands<5>(5 * i);
     PoolJob pool;
     pool.table = table.element_type() == DataType::U8
@@ -319,8 +323,15 @@ PoolColumnsJob MakePoolColumnsJob(const Frame& f) {
     job.parts.push_back({pool, AsColumns(next_start, record.features, pool.table.width, joined)});
     Require(pool.bags.num_bags == joined.rows * record.features, "a part",
             "have a bag for each sample and feature");
-    next_start += record.features;
+    for (int64_t left = record.features; left > 0; --left) {
+      spans.emplace_back(*next_start++, pool.table.width);
+    }
   }
+  std::sort(spans.begin(), spans.end());
+  int64_t covered = 0;
+  for (const auto& [start, width] : spans) covered = start == covered ? start + width : -1;
+  Require(covered == joined.width && next_start == starts.end(), "the features",
+          "cover each column once");
   return job;
 }
 

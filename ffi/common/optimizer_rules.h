@@ -142,7 +142,7 @@ struct FtrlRule : RuleDefaults {
     // This is root - old_root, without the cancellation.
     const V growth = root == 0 ? V{} : square / (root + old_root);
     const V z = state[1] += gradient - growth * inverse_rate * parameter;
-    const V excess = (z > l1 ? l1 - V{} : z < -l1 ? -l1 - V{} : z) - z;
+    const V excess = z > l1 ? l1 - z : z < -l1 ? -l1 - z : z - z;  // The last keeps a NaN.
     const V divisor = root * inverse_rate + curvature;
     return (divisor == 0 ? V{} : excess / divisor) - parameter;
   }

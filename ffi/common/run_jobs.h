@@ -110,10 +110,11 @@ struct StepJob {
   bool adds = false;               // table[row] += update, in place and rounded once
   const uint32_t* seed = nullptr;  // if given, that addition rounds to 16 bits stochastically
   DenseView updates;               // a row for each run, or empty
-  void* norms = nullptr;           // the 2-norm of each run's unscaled sum; only without a rule
+  void* norms = nullptr;           // the 2-norm of each run's unscaled sum; only for the identity
 };
 
-// A step that adds to the table, from entries that are not sorted. Only the CPU has it.
+// A step on entries that are not sorted, which gives neither updates nor norms. Only the CPU has
+// it.
 struct EntriesStepJob {
   const uint32_t* keys = nullptr;  // as in a SortJob
   StepJob

@@ -77,7 +77,8 @@ StepJob AsStepJob(const Frame& f, size_t first, const SortedGrad& runs, int64_t 
   Require(runs.scale, "the scale", "be given");
   const Float type = runs.values.type;
   const size_t first_state = first + 5;
-  const auto changed = [&](Buffer buffer, const char* name, int64_t columns) {
+  // The first of these arrays sets num_rows, which is kMaxRows until then.
+  const auto by_row = [&](Buffer buffer, const char* name, int64_t columns) {
     const DenseView view = AsTable(buffer, name, columns);
     Require((job.num_rows == kMaxRows || view.rows == job.num_rows) &&
                 (view.rows == 0 || view.width == columns),
@@ -89,7 +90,7 @@ StepJob AsStepJob(const Frame& f, size_t first, const SortedGrad& runs, int64_t 
   };
   const auto state = [&](size_t i, int64_t columns) {
     Require(FloatType(f.out[i], "a state") == type, "a state", "have the values' type");
-    return changed(f.out[i], "a state", columns);
+    return by_row(f.out[i], "a state", columns);
   };
   bool reads_table = job.adds;
   WithRule<float>(job.rule, [&](auto rule) {
@@ -106,14 +107,14 @@ StepJob AsStepJob(const Frame& f, size_t first, const SortedGrad& runs, int64_t 
   job.rate = AsOptionalFloats(f.in[first + 2], "the rate", 1, type);
   job.decay = AsOptionalFloats(f.in[first + 3], "the decay", 1, type);
   if (Size(f.in[first + 4]) > 0) job.seed = AsUint32(f.in[first + 4], "the seed", 1);
-  if (reads_table || job.decay) job.table = changed(f.in.back(), "the table", width);
+  if (reads_table || job.decay) job.table = by_row(f.in.back(), "the table", width);
 
   const Buffer updates = f.out[f.out.size() - 2];
   if (void* data = AsOptionalFloats(updates, "the updates", runs.capacity * width, type)) {
     job.updates = {data, type, runs.capacity, width};
   }
   job.norms = AsOptionalFloats(f.out.back(), "the norms", runs.capacity, type);
-  Require(!job.norms || job.rule == 0, "a step that gives norms", "have no rule");
+  Require(!job.norms || job.rule == 0, "a step that gives norms", "have the identity rule");
   return job;
 }
 
@@ -171,7 +172,6 @@ EntriesStepJob MakeEntriesStepJob(const Frame& f) {
   const Columns columns =
       AsColumns(starts.begin(), starts.size(), f.Attribute<int64_t>("width"), runs.values);
   const StepJob step = AsStepJob(f, 6, runs, columns.width);
-  Require(step.adds, "a step on unsorted entries", "add to its table");
   return {AsUint32(keys, "the keys", runs.entries.size), step, columns};
 }
 

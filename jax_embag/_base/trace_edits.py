@@ -2,8 +2,8 @@
 
 optax returns an optimizer's new state from `update`, and changes the table later, in
 `apply_updates`. One kernel can do both only if the state that was already returned comes to stand
-for that kernel's result. JAX has no public way to say so. An edit never changes a value, so where
-one cannot be made, a program is only slower.
+for that kernel's result. JAX has no public way to say so. An edit changes no value beyond its
+rounding, so where one cannot be made, a program is only slower.
 """
 
 import functools
@@ -31,7 +31,7 @@ def producer(x: Array) -> Producer | None:
 
 
 def redirect(old: Arrays, compute: Callable[[], Arrays]) -> Callable[[], None] | None:
-    """Makes the arrays `old` stand for the equal results of `compute`, in all their uses.
+    """Makes the arrays `old` stand for the results of `compute`, in all their uses.
 
     `compute` must take its results from one operation. Whatever has used `old` moves after that
     operation. Returns a function that undoes the edit, or None if it could not be made.

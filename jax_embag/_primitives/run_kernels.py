@@ -3,8 +3,7 @@
 Its reference stores a row for every entry. The native kernels do not.
 """
 
-import enum
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,58 +11,19 @@ import numpy as np
 
 from jax_embag._base import rounding_noise
 from jax_embag._base.norms import row_norms
-from jax_embag._base.types import Array, Arrays, Function, PyTree, Shaped
+from jax_embag._base.types import Array, Arrays, Function, PyTree
 from jax_embag._ffi.platforms import Call, Work
 from jax_embag._formats import segments
 from jax_embag._formats.gradients import SortedGrad
-from jax_embag._primitives.kernel import Kernel, Operand, Result
+from jax_embag._primitives.kernel import Operand, Result
+from jax_embag._primitives.step_kernel import Gives, Step, StepKernel
 from jax_embag._primitives.step_rule import IDENTITY, StepRule
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.layout import Layout
 from jax_embag._sharding.table_sharding import Role, TableSharding
 
 
-class Step(NamedTuple):
-    """A step's operands other than the gradient. A touched row's update is
-
-        rate * (the rule's step for the row's gradient) + decay * table[row]
-
-    Attributes:
-        constants: the rule's.
-        mean_squares: `[R]`; replaces those of the gradient's own rows.
-        rate: a scalar, or None for 1.
-        decay: a scalar, or None for 0.
-        seed: a uint32 scalar, with which the addition to a 16-bit table rounds stochastically.
-        states: the rule's.
-        table: needed only to be added to, for a decay, or by the rule.
-    """
-
-    constants: Operand = None
-    mean_squares: Operand = None
-    rate: Operand = None
-    decay: Operand = None
-    seed: Operand = None
-    states: Arrays = ()
-    table: Operand = None
-
-    def changed(self, gives: "Gives") -> list[Array]:
-        """The arrays that the step changes, in place if they are donated."""
-        return jax.tree.leaves([self.states, self.table if Gives.TABLE in gives else None])
-
-
-class Gives(enum.Flag):
-    """Which results a step gives after the new states, in this order."""
-
-    TABLE = enum.auto()  # with the updates added, rounded once
-    UPDATES = enum.auto()  # `[R, D]`, with zeros for unused runs
-    NORMS = enum.auto()  # of the runs' unscaled sums: `[R, the number of column shards]`
-
-
-class _StepRuns(Kernel[Arrays]):
-    """Called as `step_runs(runs, step, rule=..., gives=...)`."""
-
-    multiple_results = True
-
+class _StepRuns(StepKernel):
     def result_types(
         self, runs: SortedGrad, step: Step, *, gives: Gives, **_: StepRule
     ) -> list[Result]:
@@ -156,26 +116,7 @@ class _StepRuns(Kernel[Arrays]):
         operands += [runs.position_in_bag, runs.values, runs.argmax, scale, runs.run_scales]
         entries = 0 if runs.bag_ids is None else runs.bag_ids.size
         work = Work(entries, runs.values.shape[1] * dtype.itemsize)
-        return call_step(call, operands, step, work=work, **params)
-
-
-def call_step(
-    call: Call,
-    gradient: list[Operand],
-    step: Step,
-    *,
-    rule: StepRule,
-    gives: Gives,
-    **options: Any,
-) -> Arrays:
-    """Calls a step's handler with the gradient's arrays, and then the step's in their order."""
-    *others, _, table = step
-    operands, given = [*gradient, *others], iter(call.results)
-    in_place = range(len(operands), len(operands) + len(step.changed(gives)))
-    results: list[Shaped | None] = [next(given) for _ in in_place]
-    results += [next(given) if x in gives else None for x in (Gives.UPDATES, Gives.NORMS)]
-    options |= {"rule": rule.name, "adds": Gives.TABLE in gives}
-    return call(*operands, *step.states, table, results=results, in_place=in_place, **options)
+        return self.send(call, operands, step, work=work, **params)
 
 
 step_runs = _StepRuns("step_runs")

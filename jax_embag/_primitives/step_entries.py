@@ -1,5 +1,7 @@
 """A step that writes the table, and on the CPU needs no sort."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -7,9 +9,10 @@ from jax_embag._base.types import Array, Arrays
 from jax_embag._ffi.platforms import Call, Work
 from jax_embag._formats.gradients import CooGrad, Gradient
 from jax_embag._primitives.join_columns import find_columns, fits_kernels
-from jax_embag._primitives.kernel import Kernel, Result
-from jax_embag._primitives.run_kernels import Gives, Step, call_step, step_runs
+from jax_embag._primitives.kernel import Result
+from jax_embag._primitives.run_kernels import step_runs
 from jax_embag._primitives.sort import is_short, sort
+from jax_embag._primitives.step_kernel import Gives, Step, StepKernel
 from jax_embag._primitives.step_rule import StepRule
 
 # Threads share more entries than this in a short table better in `coalesce`, which divides the work
@@ -17,42 +20,34 @@ from jax_embag._primitives.step_rule import StepRule
 _MANY_ENTRIES = 2**14
 
 
-class _StepEntries(Kernel[Arrays]):
-    """`step_runs` on unsorted entries. It gives the new states and the new table.
+class _StepEntries(StepKernel):
+    """`step_runs` on unsorted entries. It gives nothing for each run.
 
     The values hold features of `width` columns side by side, which begin at the columns `starts`.
     Bag `s * len(starts) + f` is feature f's for sample s.
     """
 
-    multiple_results = cpu_only = True
+    cpu_only = True
     native_on_automatic_mesh = False
 
-    def result_types(self, _: CooGrad, step: Step, **__: object) -> list[Result]:
-        return [*map(Result.like, step.changed(Gives.TABLE))]
+    def result_types(self, _: CooGrad, step: Step, *, gives: Gives, **__: object) -> list[Result]:
+        return [*map(Result.like, step.changed(gives))]
 
     def reference(
-        self, gradient: CooGrad, step: Step, *, rule: StepRule, starts: tuple[int, ...], width: int
+        self, gradient: CooGrad, step: Step, *, starts: tuple[int, ...], width: int, **params: Any
     ) -> Arrays:
         features = [gradient.values[:, start : start + width] for start in starts]
         values = jnp.stack(features, axis=1).reshape(-1, width)
-        runs = sort(gradient.replace(values=values), _height(step))
-        return step_runs(runs, step, rule=rule, gives=Gives.TABLE)
+        return step_runs(sort(gradient.replace(values=values), _height(step)), step, **params)
 
-    def native(
-        self,
-        call: Call,
-        gradient: CooGrad,
-        step: Step,
-        *,
-        rule: StepRule,
-        starts: tuple[int, ...],
-        width: int,
-    ) -> Arrays:
+    def native(self, call: Call, gradient: CooGrad, step: Step, **params: Any) -> Arrays:
         operands = [gradient.keys, gradient.bag_ids, gradient.weights, None]
         operands += [gradient.values, gradient.scale]
-        options = {"starts": np.array(starts, np.int64), "width": np.int64(width)}
-        work = Work(gradient.keys.size)
-        return call_step(call, operands, step, rule=rule, gives=Gives.TABLE, work=work, **options)
+        params |= {
+            "starts": np.array(params["starts"], np.int64),
+            "width": np.int64(params["width"]),
+        }
+        return self.send(call, operands, step, work=Work(gradient.keys.size), **params)
 
 
 _step_entries = _StepEntries("step_entries")
@@ -73,6 +68,6 @@ def step_table(
         if is_plain and not is_crowded and fits_kernels(gradient.values.shape):
             (values, starts), width = find_columns(gradient.values), gradient.values.shape[1]
             entries = gradient.replace(values=values)
-            return _step_entries(entries, step, rule=rule, starts=starts, width=width)
+            return _step_entries(entries, step, rule=rule, gives=gives, starts=starts, width=width)
         gradient = sort(gradient, _height(step))
     return step_runs(gradient, step, rule=rule, gives=gives)

@@ -12,13 +12,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
+from jax.extend.core import get_opaque_trace_state
+
 from jax_embag._base import trace_edits
 from jax_embag._base.promotion import accumulation_dtype
 from jax_embag._base.types import Array, Arrays
 from jax_embag._formats.gradients import Gradient
 from jax_embag._primitives.kernel import Operand
-from jax_embag._primitives.run_kernels import Gives, Step
 from jax_embag._primitives.step_entries import step_table
+from jax_embag._primitives.step_kernel import Gives, Step
 from jax_embag._primitives.step_rule import StepRule
 from jax_embag._sharding.table_sharding import TableSharding
 
@@ -30,7 +32,8 @@ class OptimizerCall:
     Attributes:
         new_states: what it gave the optimizer.
         norms: the gradient's `unscaled_norms`, if it gave the optimizer those too.
-        is_kept: whether its update has been read, so that the call must run.
+        trace: the program that the call is recorded in. A branch's or a loop's is another.
+        is_read: whether code has used its update. A later addition then leaves the call alone.
         undo: takes back its replacement, if there has been one.
     """
 
@@ -38,13 +41,15 @@ class OptimizerCall:
     gradient: Gradient
     new_states: Arrays = ()
     norms: Operand = None
-    is_kept: bool = False
+    trace: object = dataclasses.field(default_factory=get_opaque_trace_state)
+    is_read: bool = False
     undo: Callable[[], None] | None = None
 
     def keep(self) -> None:
+        """Makes sure that the call runs, because code is about to use its update."""
         if self.undo:
             self.undo()
-        self.is_kept, self.undo = True, None
+        self.is_read, self.undo = True, None
 
 
 class Recipe(NamedTuple):
@@ -62,7 +67,8 @@ class Recipe(NamedTuple):
         """Whether one kernel can make the update and add it to this table."""
         gradient, read = self.call.gradient, self.step.table
         return (
-            not self.call.is_kept
+            not self.call.is_read
+            and self.call.trace == get_opaque_trace_state()
             and (read is None or read is table)
             and gradient.sharding == TableSharding.of(table)
             and gradient.values.dtype == accumulation_dtype(table.dtype)

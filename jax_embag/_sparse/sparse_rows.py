@@ -27,9 +27,9 @@ from jax_embag._formats.bag_csr import kernel_ids
 from jax_embag._formats.gradients import CooGrad, Gradient, SortedGrad
 from jax_embag._primitives import run_kernels
 from jax_embag._primitives.check_ids import reporting_bad_ids
-from jax_embag._primitives.run_kernels import Step
 from jax_embag._primitives.sort import sort
 from jax_embag._primitives.step_entries import step_table
+from jax_embag._primitives.step_kernel import Step
 from jax_embag._primitives.step_rule import IDENTITY
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.table_sharding import TableSharding
@@ -285,6 +285,7 @@ class SparseRows(metaclass=advice.Advising):
     def _added_to(self, table: Array) -> Array:
         if self._is_zero:
             return jnp.asarray(table)
+        # Ask first, because the plain addition below is a read. The recipe then replaces just that.
         recipe = self._recipe if self._recipe and self._recipe.can_write(table) else None
         table = jnp.asarray(table)
         is_placed = self._gradient.sharding == TableSharding.of(table)
@@ -296,7 +297,7 @@ class SparseRows(metaclass=advice.Advising):
         return result
 
     def _read(self) -> Gradient:
-        """Returns the entries, for code that computes with them."""
+        """Returns the entries. An update that is read is not fused with its addition to a table."""
         if self._recipe:
             self._recipe.call.keep()
         return self._gradient
@@ -382,6 +383,7 @@ def _require_single(sparse: SparseRows) -> None:
 
 
 def gradient_of(sparse: SparseRows) -> Gradient:
+    """Returns the entries. Like all that builds on it, this counts as a read: see `recipe.py`."""
     _require_single(sparse)
     return sparse._read()
 

@@ -11,7 +11,8 @@ from jax_embag._base.types import Array, Arrays
 from jax_embag._formats import segments
 from jax_embag._formats.bag_csr import NO_ROW, kernel_ids
 from jax_embag._primitives.put_rows import put_rows
-from jax_embag._primitives.run_kernels import Gives, Step, step_runs
+from jax_embag._primitives.run_kernels import step_runs
+from jax_embag._primitives.step_kernel import Gives, Step
 from jax_embag._primitives.step_rule import StepRule
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sharding.table_sharding import Role, TableSharding
@@ -32,7 +33,7 @@ class HeldRows(NamedTuple):
 
 
 class _Hold(StepRule):
-    """Writes each run's sum straight into the buffer, which it takes for a state."""
+    """Writes each run's sum straight into the buffer, which is passed as the rule's state."""
 
     num_states = 1
 

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
+from jax_embag._base import compat
 from jax_embag._base.promotion import accumulation_dtype
 from jax_embag._base.types import Array, Arrays, Scalar
 from jax_embag._formats.gradients import Gradient, SortedGrad
 from jax_embag._primitives.kernel import Operand
-from jax_embag._primitives.run_kernels import Gives, Step, scaled_norms, step_runs, unscaled_norms
+from jax_embag._primitives.run_kernels import scaled_norms, step_runs, unscaled_norms
+from jax_embag._primitives.step_kernel import Gives, Step
 from jax_embag._primitives.step_rule import IDENTITY, StepRule
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse import sparse_rows
@@ -92,9 +94,12 @@ def _unsorted(sparse: SparseRows, runs: SortedGrad) -> Gradient:
 
 
 def _with_call(update: SparseRows, call: OptimizerCall, step: Step) -> SparseRows:
-    """Gives the update its recipe, unless the call computes in another type than the update."""
+    """Gives the update its recipe, unless the call computes in another type than the update.
+
+    Outside `jit` a recipe is of no use, and would keep the old states in memory.
+    """
     dtype = call.gradient.values.dtype
-    if dtype != accumulation_dtype(update.dtype):
+    if dtype != accumulation_dtype(update.dtype) or not compat.is_staging():
         return update
     rate = jnp.ones((), dtype) if step.rate is None else step.rate
     return sparse_rows.with_recipe(update, Recipe(call, step._replace(rate=rate)))

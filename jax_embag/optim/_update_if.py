@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_embag import tree as sparse_tree
+from jax_embag._base import traversal
 from jax_embag._base.promotion import is_float
 from jax_embag._base.types import Array, Arrays, Function
 from jax_embag._primitives.stack_tables import stack_tables
@@ -15,39 +16,42 @@ from jax_embag._sparse import sparse_rows
 from jax_embag._validation.arrays import is_traced
 from jax_embag.optim._leaves import State, Updates, is_sparse
 
+# An optimizer with any of these costs too much to run when its result is not wanted.
+_COSTLY = ("cond", "custom_linear_solve", "dot_general", "scan", "while")
+
 
 def update_if(
     is_due: Array, update: Function, gradients: Callable[[bool | Array], Updates], state: State
 ) -> tuple[Updates, State]:
     """Returns `update(gradients(True), state)` if it is due, or else zeros and the same state.
 
-    A `SparseRows` in `gradients(False)` must touch no row. This package's optimizers cost nothing
-    for such a gradient, so they always run, and `table + update` can still take their whole step
-    in one kernel. Any other optimizer goes into a loop that runs once or not at all, because on a
-    GPU XLA copies the state for a `cond`.
+    The optimizer goes into a loop that runs once or not at all, because on a GPU XLA copies the
+    state for a `cond`. But an update that comes out of a loop has to be stored. So if the optimizer
+    only hands the sparse gradients to our kernels, and is cheap and free of effects otherwise, it
+    runs every time. That needs each `SparseRows` of `gradients(False)` to touch no row.
     """
 
     def run(old: State, touches: bool | Array = True) -> tuple[Updates, State, Arrays | None]:
         given = gradients(touches)
         steps, new = update(given, old)
         new = jax.tree.map(_of_same_type, new, old)
-        return steps, new, _changed_by_row(given, steps, old, new)
+        return steps, new, _stepped_states(given, steps, old, new)
 
     if not is_traced(is_due) and is_due:
         return run(state)[:2]
-    step_types, _, by_row_types = jax.eval_shape(run, state)
-    if is_traced(is_due) and by_row_types is not None:
-        steps, new, by_row = run(state, is_due)
-        if by_row is not None:
-            kept = {*map(id, by_row)}
-            new = jax.tree.map(
-                lambda x, old: x if x is old or id(x) in kept else jnp.where(is_due, x, old),
-                new,
-                state,
-            )
-            return sparse_tree.map(
-                lambda x: x if is_sparse(x) else jnp.where(is_due, x, 0), steps
-            ), new
+    program, (step_types, _, stepped) = jax.make_jaxpr(run, return_shape=True)(state)
+    is_costly = any(traversal.contains(x.primitive, x.params, _COSTLY) for x in program.eqns)
+    if is_traced(is_due) and stepped is not None and not is_costly and not program.effects:
+        # The states must be JAX's arrays here too, so that `_stepped_states` can tell them by `is`.
+        state = jax.tree.map(jnp.asarray, state)
+        steps, new, stepped = run(state, is_due)
+        kept = {*map(id, stepped or ())}
+
+        def chosen(x: Array, old: Array) -> Array:
+            return x if x is old or id(x) in kept else jnp.where(is_due, x, old)
+
+        steps = sparse_tree.map(lambda x: x if is_sparse(x) else jnp.where(is_due, x, 0), steps)
+        return steps, jax.tree.map(chosen, new, state)
     skipped = jax.tree.map(_zeros, step_types), state
     if not is_traced(is_due):
         return skipped
@@ -57,30 +61,32 @@ def update_if(
     return result
 
 
-def _changed_by_row(gradients: Updates, steps: Updates, old: State, new: State) -> Arrays | None:
-    """Returns the new states that a kernel changed in only the rows that the gradients touch.
+def _stepped_states(gradients: Updates, steps: Updates, old: State, new: State) -> Arrays | None:
+    """Returns the new states that differ from the old only in the rows that the gradients touch.
 
     It returns None if the optimizer has done anything else with a sparse gradient, or has changed
-    another state that is as tall as a table.
+    another state that is as tall as a table, since choosing that state would cost the whole table.
     """
-    by_row: list[Array] = []
-    heights = set()
+    old_ids = {*map(id, jax.tree.leaves(old))}
+    stepped: list[Array] = []
+    tall_shapes = set()
     for gradient, step in zip(*map(sparse_tree.leaves, (gradients, steps)), strict=False):
         if is_sparse(gradient) != is_sparse(step):
             return None
         if not (is_sparse(gradient) and is_sparse(step)):
             continue
         # Scaling and sorting keep a gradient's values, and nothing that adds rows to it does.
-        source = sparse_rows.source_of(step)
-        if source is not None and source.values is not sparse_rows.gradient_of(gradient).values:
+        values, source = sparse_rows.gradient_of(gradient).values, sparse_rows.source_of(step)
+        if source is not None and source.values is not values:
             return None
-        if recipe := sparse_rows.recipe_of(step):
-            by_row += recipe.call.new_states
-        if gradient.shape[0] != len(sparse_rows.gradient_of(gradient).values):
-            heights.add(gradient.shape[:1])
-    known = {*map(id, [*by_row, *jax.tree.leaves(old)])}
-    others = [x for x in jax.tree.leaves(new) if id(x) not in known]
-    return None if any(jnp.shape(x)[:1] in heights for x in others) else by_row
+        recipe = sparse_rows.recipe_of(step)
+        if recipe and old_ids.issuperset(map(id, recipe.step.states)):
+            stepped += recipe.call.new_states
+        if gradient.shape[0] != len(values):  # A table with a value for each row is short.
+            tall_shapes.add(gradient.shape[:1])
+    known = old_ids | {*map(id, stepped)}
+    others = (x for x in jax.tree.leaves(new) if id(x) not in known)
+    return None if any(jnp.shape(x)[:1] in tall_shapes for x in others) else stepped
 
 
 def _of_same_type(new: Array, old: Array) -> Array:

@@ -86,6 +86,14 @@ def test_a_call_that_does_not_fit_says_why(kernel, change, message):
         call.run()
 
 
+@pytest.mark.cpu_kernels
+def test_features_must_cover_each_column_once():
+    attributes = dict(calls()["pool_columns"].attributes)
+    attributes["starts"] = np.zeros_like(attributes["starts"])
+    with pytest.raises(jax.errors.JaxRuntimeError, match="must cover each column once"):
+        changed("pool_columns", attributes=attributes).run()
+
+
 def test_no_bags_of_an_absurd_length():
     call = changed("bag_sizes", {0: ints(0, 2**40), 1: ints(0)}, {0: ints(0)})
     assert call.run()[0].shape == (0,)

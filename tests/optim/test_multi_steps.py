@@ -66,6 +66,13 @@ def adding_a_row(grads, _):
     return grads | {"tall": grads["tall"] + row}
 
 
+def forgetting(tx):
+    """The optimizer, with a state that fades at every step."""
+    return optax.GradientTransformation(
+        tx.init, lambda grads, state, _=None: tx.update(grads, optax.tree.scale(0.5, state))
+    )
+
+
 def counting(init):
     """A transformation that changes the state `init(params)` at every step."""
     return optax.GradientTransformation(
@@ -80,13 +87,22 @@ def counting(init):
         optim.ftrl(optax.linear_schedule(0.1, 0.05, 2), 0.01),
         optim.wngrad(0.1, 1.0),
         optax.chain(optax.stateless(adding_a_row), optim.adagrad(0.1)),
+        forgetting(optim.adagrad(0.1)),
         optax.chain(counting(optax.tree.zeros_like), optim.sgd(0.1)),
         optax.partition(
             {"table": optim.adagrad(0.1), "dense": optax.noisy_sgd(0.1, key=0)},
             {"tall": "table", "short": "table", "head": "dense", "gain": "dense"},
         ),
     ],
-    ids=["rowwise adam", "ftrl", "wngrad", "more rows", "a tall state", "a random key"],
+    ids=[
+        "rowwise adam",
+        "ftrl",
+        "wngrad",
+        "more rows",
+        "a fading state",
+        "a tall state",
+        "a random key",
+    ],
 )
 def test_a_whole_step_is_the_inner_optimizers_on_the_mean(inner, params, batches):
     got, state = train(loss, optim.multi_steps(inner, 3, max_ids=4), params, batches)
@@ -101,6 +117,19 @@ def test_a_whole_step_is_the_inner_optimizers_on_the_mean(inner, params, batches
         [(got, state.inner_opt_state), (want, inner_state)],
     )
     assert_trees_close(*plain)
+
+
+def test_the_inner_optimizers_effects_happen_once_a_step(params, batches):
+    calls = []
+
+    def logging(grads, _):
+        jax.debug.callback(lambda: calls.append(1))
+        return grads
+
+    inner = optax.chain(optax.stateless(logging), optim.adam(0.1))
+    jax.block_until_ready(train(loss, optim.multi_steps(inner, 3, max_ids=4), params, batches))
+    jax.effects_barrier()
+    assert len(calls) == 2
 
 
 def test_a_nan_spoils_only_its_own_step(params, batches):

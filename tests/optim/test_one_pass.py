@@ -5,6 +5,7 @@ the result with that of `update` and `apply_updates` in two programs, which cann
 """
 
 import re
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -153,7 +154,7 @@ def added_twice(params, updates, state):
 
 def added_in_a_branch(params, updates, state):
     add = lambda: optax.apply_updates(params, updates)  # noqa: E731
-    return jax.lax.cond(state[0].count > 0, add, lambda: params), state
+    return jax.lax.cond(params["head"][0] > 0, add, lambda: params), state
 
 
 @pytest.mark.parametrize(
@@ -164,8 +165,25 @@ def test_code_that_needs_the_update_gets_it_stored(finish, count, problem):
     check(optim.adam(0.1, eps=0.1), *problem, finish, want_passes=count)
 
 
-def test_an_update_that_is_added_in_a_branch(problem):
-    check(optim.adam(0.1, eps=0.1), *problem, added_in_a_branch, want_passes=2, in_place=False)
+@pytest.mark.parametrize("tx", [optim.adam(0.1, eps=0.1), optim.sgd(0.1, 0.1)], ids=["adam", "sgd"])
+def test_an_update_that_is_added_in_a_branch(tx, problem):
+    check(tx, *problem, added_in_a_branch, want_passes=2, in_place=False)
+
+
+def test_a_step_that_keeps_only_the_state_copies_no_table(problem):
+    def finish(params, updates, state):
+        optax.apply_updates(params, updates)
+        return params, state
+
+    check(ADAM, *problem, finish)
+
+
+def test_an_eager_update_does_not_hold_the_old_state(problem):
+    params, ids = problem
+    state = ADAM.init(params)
+    old = weakref.ref(state[0].mu["table"])
+    updates, state = ADAM.update(gradient(params, ids), state, params)
+    assert (old(), updates["table"].shape) == (None, (ROWS, WIDTH))
 
 
 def test_decay_is_that_of_the_table_which_update_saw(problem):

@@ -61,11 +61,12 @@ class Prefetcher {
   // Tables up to this size are not prefetched. On Zen 5, prefetching from a table that fits the
   // second-level cache cost 10%. The size for Zen 3 is half of that cache, and is not tuned.
   static constexpr int64_t kCachedBytes = kDeep ? 1 << 20 : 1 << 18;
-  // Prefetch this many bytes ahead, and at most 64 rows. More gains nothing, and slows Zen 3.
-  static constexpr int64_t kBytesInFlight = kDeep ? 16384 : 8192;
 
+  // How many rows to prefetch ahead, from 2 to 64. More gains nothing, and slows Zen 3. Zen 5 does
+  // best with 32 rows of 256 to 512 bytes, and with a few of the longer ones.
   EMBAG_INLINE static int64_t Distance(int64_t bytes) {
-    const int64_t rows = kBytesInFlight / (bytes > 0 ? bytes : 1);
+    if (kDeep && 256 <= bytes && bytes <= 512) return 32;
+    const int64_t rows = (kDeep && bytes > 512 ? 4096 : 8192) / (bytes > 0 ? bytes : 1);
     return rows < 2 ? 2 : rows > 64 ? 64 : rows;
   }
 

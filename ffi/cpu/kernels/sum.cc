@@ -14,8 +14,9 @@ namespace {
 constexpr int kMaxSumVectors = kRegisters == 32 ? 16 : kVectorBytes == 32 ? 14 : 8;
 // Unpacking codes takes more registers.
 constexpr int kMaxCodeVectors = kRegisters == 32 ? 16 : kVectorBytes == 32 ? 12 : 8;
-// Wider sums go to sum_wide.cc. Up to this size, tiles were as fast as that kernel on Zen 3.
-constexpr int64_t kMaxTiledBytes = 1024;
+// Wider sums go to sum_wide.cc. Up to 1 KB, tiles were as fast as that kernel on Zen 3. On Zen 5
+// they were faster at every width that was tried, which went up to 4 KB.
+constexpr int64_t kMaxTiledBytes = kVectorBytes == 64 ? 4096 : 1024;
 
 // Plain sums have no weights and no padding row, which shortens the loop over the ids.
 enum class Terms { kPlain, kWeighted, kAtArgmax };

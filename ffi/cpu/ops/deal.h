@@ -20,7 +20,7 @@ inline uint32_t RowOf(Entry entry) { return entry >> 32; }
 inline constexpr int64_t kEntriesPerPart = 4096;
 inline constexpr int kMaxBinBits = 10, kMaxDigitBits = 11;
 // Sorting an entry takes about as long as streaming this many bytes.
-inline constexpr int64_t kBytesPerEntry = 128;
+inline constexpr int64_t kSortBytesPerEntry = 128;
 
 inline int BitsOf(uint64_t value) { return value == 0 ? 0 : 64 - __builtin_clzll(value); }
 
@@ -43,11 +43,12 @@ std::vector<Part> Deal(int64_t size, int64_t num_rows, EntryAt entry_at, Entry* 
   const int bin_bits = size < 2 * kEntriesPerPart ? 0 : std::min(BitsOf(size / 256), kMaxBinBits);
   const int shift = std::max(BitsOf(num_rows - 1) - bin_bits, 0);
   const int64_t bins = ((num_rows - 1) >> shift) + 1, stride = bins + 32;
-  const int64_t shares = std::min(TaskCount(threads, size * kBytesPerEntry), 2 * threads.Count());
+  const int64_t shares =
+      std::min(TaskCount(threads, size * kSortBytesPerEntry), 2 * threads.Count());
   std::vector<uint32_t> counts(std::max<int64_t>(shares, 1) * stride);
   // Calls visit(entry, its bin's counter in the entry's share).
   const auto for_entries = [&](auto visit) {
-    ParallelFor(threads, size * kBytesPerEntry, counts.size() / stride, [&](int64_t share) {
+    ParallelFor(threads, size * kSortBytesPerEntry, counts.size() / stride, [&](int64_t share) {
       const auto at = entry_at;
       const int64_t count = counts.size() / stride, rows = num_rows, by = shift;
       uint32_t* counters = &counts[share * stride];

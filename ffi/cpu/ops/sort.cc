@@ -46,7 +46,7 @@ int64_t SortIntoRuns(int64_t size, int64_t num_rows, void* scratch, const Sorted
   std::vector<Part> parts;
   if (num_rows > 0) parts = Deal(size, num_rows, entry_at, dealt, threads);
   const int64_t kept = parts.empty() ? 0 : parts.back().end;
-  ParallelFor(threads, kept * kBytesPerEntry, parts.size(), [&](int64_t task) {
+  ParallelFor(threads, kept * kSortBytesPerEntry, parts.size(), [&](int64_t task) {
     Part& part = parts[task];
     // A thread's allocator tends to reuse this memory for its next part, so it stays in the cache.
     const std::unique_ptr<Entry[]> spare(new Entry[part.size()]);

@@ -166,7 +166,7 @@ void Step(const EntriesStepJob& given, Entry* dealt, Threads& threads) {
   // The largest go first, so that the threads finish together.
   std::stable_partition(parts.begin(), parts.end(),
                         [](const Part& part) { return part.size() > 2 * kEntriesPerPart; });
-  const int64_t bytes = size * (kBytesPerEntry + BytesPerRun(job));
+  const int64_t bytes = size * (kSortBytesPerEntry + BytesPerRun(job));
   ParallelFor(threads, bytes, parts.size(), [&](int64_t task) {
     const Part& part = parts[task];
     if (NeedsNoSort(part, features.view.RowBytes())) {
