@@ -31,7 +31,7 @@ from benchmarks.report import RATIO, Report
 from benchmarks.timing import Effort
 
 _SUITES = (
-    *("main", "widths", "models", "scaling", "loops", "memory"),
+    *("main", "widths", "shapes", "models", "scaling", "loops", "memory"),
     *("lookups", "skew", "multi", "multiply"),
     *("packing", "vocabulary", "dots", "quantized", "quantizing"),
 )
@@ -91,6 +91,7 @@ def main() -> None:
     suites: dict[str, Callable[[Effort], Iterable[Report]]] = {
         "main": of_bags("main", workloads.MAIN[:5] if brief else workloads.MAIN),
         "widths": of_bags("widths", workloads.WIDTHS),
+        "shapes": lambda effort: bags.run("shapes", workloads.SHAPES, [Task.FORWARD], effort, rate),
         "large": of_bags("large", workloads.LARGE),
         "large-models": functools.partial(models.run, "large-models", workloads.LARGE_MODELS),
         "kernels": lambda _: kernels.run(

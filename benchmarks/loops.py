@@ -57,5 +57,6 @@ def run(effort: Effort) -> Iterator[Report]:
         }
         times = race(calls, effort)
         times["multi_steps(adam)"] /= _MICRO_BATCHES
-        rows.append({"Workload": str(workload), **times})
+        ratio = times["multi_steps(adam)"] / times["adam"]
+        rows.append({"Workload": str(workload), **times, "multi_steps(adam) / adam": ratio})
     yield Report("loops: milliseconds for each batch", rows)

@@ -11,11 +11,12 @@ import jax_embag as je
 from benchmarks import bare, in_jax, in_torch
 from benchmarks.contenders import BARE, DEFAULT_PAGES, FBGEMM, PLAIN, Contender, Task
 from benchmarks.report import Report, measure, progress
-from benchmarks.timing import Effort
+from benchmarks.timing import Call, Effort
 from benchmarks.workloads import LARGE_MODELS, Data, Feature, Workload
 
 STACKED, KEYED, SEPARATE = "stacked", "stacked, KeyedBags", "separate"
 _FORMS = STACKED, KEYED, SEPARATE
+_LOSS = "JAX's share"
 
 
 def _keyed(names: list[str], batch: list[Feature]) -> je.KeyedBags:
@@ -50,9 +51,26 @@ def ours(data: Data, form: str) -> Contender:
     return in_jax.training(Task.ROWWISE, data, loss, variables, arguments, tables_of)
 
 
-def _contenders(workload: Workload) -> dict[str, Contender]:
+def _loss(data: Data) -> Call:
+    """What a stacked step costs outside this library: the call, the loss and its cotangent."""
+    names = [f"{i:03}" for i in range(len(data.tables))]
+    batches = jax.device_put([_by_name(names, x) for x in data.batches])
+    target = jax.device_put(np.hstack(data.targets))
+    pooled = [target + 1]
+
+    @jax.jit(donate_argnums=0, keep_unused=True)
+    def step(pooled: jax.Array, _: Any, target: jax.Array) -> Any:
+        return jax.value_and_grad(lambda x: ((x - target) ** 2).sum() / 2)(pooled)
+
+    def call(batch: int) -> None:
+        value, pooled[0] = step(pooled[0], batches[batch], target)
+        value.block_until_ready()
+
+    return call
+
+
+def _contenders(workload: Workload, data: Data) -> dict[str, Contender]:
     """A GPU has neither FBGEMM nor the bare loop, so plain JAX joins in on the large workloads."""
-    data = workload.data()
     contenders = {form: ours(data, form) for form in _FORMS}
     for make in (in_torch.fbgemm, bare.step, *([in_jax.plain] if workload in LARGE_MODELS else [])):
         contenders |= make(Task.ROWWISE, workload, data)
@@ -63,12 +81,14 @@ def run(suite: str, workloads: Sequence[Workload], effort: Effort) -> Iterator[R
     times, ratios = [], []
     for workload in workloads:
         progress(f"[{suite}] {workload}")
-        results = measure(_contenders(workload), effort, order=2)
-        order = *_FORMS, PLAIN, FBGEMM, f"{FBGEMM}, {DEFAULT_PAGES}", BARE
+        data = workload.data()
+        results = measure(_contenders(workload, data), effort, order=2, beside={_LOSS: _loss(data)})
+        order = *_FORMS, PLAIN, FBGEMM, f"{FBGEMM}, {DEFAULT_PAGES}", BARE, _LOSS
         own = {name: results[name].milliseconds for name in order if name in results}
         compiles = {f"{x}, compile s": results[x].compile_seconds for x in _FORMS}
         times.append({"Workload": str(workload), **own, **compiles})
-        pairs = *((peer, form) for peer in (PLAIN, FBGEMM) for form in _FORMS), (STACKED, BARE)
+        pairs = [(peer, form) for peer in (PLAIN, FBGEMM) for form in _FORMS]
+        pairs += [(form, BARE) for form in (STACKED, KEYED, _LOSS)]
         ratios.append({f"{a} / {b}": own[a] / own[b] for a, b in pairs if {a, b} <= own.keys()})
     yield Report(f"{suite}: {Task.ROWWISE.value}", times)
     means = {name: statistics.geometric_mean(row[name] for row in ratios) for name in ratios[0]}

@@ -17,7 +17,7 @@ from benchmarks.contenders import (
     Contender,
     check_agreement,
 )
-from benchmarks.timing import Effort, race
+from benchmarks.timing import Call, Effort, race
 
 RATIO, OVER_BARE = "Peer / ours", "Ours / bare loop"
 
@@ -67,11 +67,15 @@ def measure(
     effort: Effort,
     tolerance: float = 1e-4,
     order: float = math.inf,
+    beside: Mapping[str, Call] | None = None,
 ) -> dict[str, Result]:
-    """By library. Of the contenders named "library/form", the fastest counts."""
+    """By library. Of the contenders named "library/form", the fastest counts.
+
+    The calls `beside` them take part in the race, but do another job.
+    """
     check_agreement(contenders, tolerance, order)
-    times = race({name: contender.call for name, contender in contenders.items()}, effort)
-    results = {}
+    times = race({**{name: x.call for name, x in contenders.items()}, **(beside or {})}, effort)
+    results = {name: Result(times.pop(name), None, None) for name in beside or ()}
     for library, name in fastest_forms(times).items():
         # Pages that the allocator keeps between calls do not show in the resident size.
         peak, own = machine.peak_megabytes(contenders[name].call), contenders[name]

@@ -201,6 +201,16 @@ LARGE_MODELS = (
     dataclasses.replace(MAIN[-1], bags=8192, title="DLRM-DCNv2, 26 tables, 8192 samples"),
 )
 
+# Bags of one id, and tables that stay in the cache, in batches that outlast their dispatch.
+SHAPES = (
+    Workload(1_000_000, 8, 65536, 1),
+    Workload(1_000_000, 64, 16384, 1),
+    Workload(1000, 64, 16384, 1),
+    Workload(1000, 8, 8192, 32),
+    Workload(1000, 32, 32768, 4),
+    Workload(1000, 128, 4096, 32),
+)
+
 # Widths from 1 to 1024, every other one with ragged bags, in tables of at most 256 MB.
 WIDTHS = tuple(
     Workload(min(1_000_000, 64_000_000 // width), width, 2048, 16, lengths=lengths)

@@ -65,10 +65,7 @@ EMBAG_INLINE void AddToRow(const StepJob& job, uint32_t id, const Sum* values, S
                            Width width, const RowPrefetcher& prefetcher) {
   Element* row = static_cast<Element*>(job.table.data) + id * int64_t{width};
   [[maybe_unused]] const uint32_t seed = kStochastic ? Draw(*job.seed, id) : 0;
-  const auto at_line = [&](int64_t byte) EMBAG_INLINE_LAMBDA {
-    if constexpr (Width{} == 0) prefetcher.AtLine(byte);  // No constant width is wide.
-  };
-  ForLines<Element, Sum>(width, at_line, [&](auto lanes, int64_t column) EMBAG_INLINE_LAMBDA {
+  const auto add = [&](auto lanes, int64_t column) EMBAG_INLINE_LAMBDA {
     constexpr int N = lanes;
     const auto old = Load<Sum, N>(row + column), step = factor * Load<Sum, N>(values + column);
     if constexpr (kStochastic) {
@@ -78,7 +75,14 @@ EMBAG_INLINE void AddToRow(const StepJob& job, uint32_t id, const Sum* values, S
     } else {
       StoreBytes(old + step, row + column);
     }
-  });
+  };
+  if constexpr (constexpr int kWidth = Width{}; kWidth > 0) {  // No constant width is wide.
+    constexpr int N = kWidth < kFullLanes<Sum> ? kWidth : kFullLanes<Sum>;
+    EMBAG_UNROLL for (int at = 0; at < kWidth; at += N) add(std::integral_constant<int, N>{}, at);
+  } else {
+    const auto at_line = [&](int64_t byte) EMBAG_INLINE_LAMBDA { prefetcher.AtLine(byte); };
+    ForLines<Element, Sum>(width, at_line, add);
+  }
 }
 
 // Ends any run's step, whose update before its decay is factor * values. It is one function for all

@@ -21,7 +21,7 @@ namespace {
 constexpr int64_t kNarrowBytes = 128;
 // A larger part is always sorted. Threads can then share a popular row, and they sum it in pieces,
 // with less rounding error.
-constexpr int64_t kMostUnsortedEntries = 1 << 14;
+constexpr int64_t kMostUnsortedEntries = 1 << 15;
 constexpr int64_t kMostUnsortedBytes = 1 << 20;  // of a part's sums
 
 // Hands out uninitialised arrays from one allocation.
