@@ -1,7 +1,7 @@
 // A step on a range of runs. It sums a run, applies the rule and writes the row before it goes on
 // to the next, so that all this work hides the wait for later rows. Doing each stage for a block of
 // 16 runs at a time left the memory idle in between, and took longer on Zen 5.
-#include <utility>
+#include <type_traits>
 
 #include "ffi/cpu/kernels/fold.h"
 #include "ffi/cpu/kernels/rounding.h"
@@ -25,8 +25,8 @@ class RowPrefetcher {
   template <int64_t kBytes = 0>
   EMBAG_INLINE void AtRun(int64_t run) {
     all_at_once_.Fetch<kBytes>(run, 0);
-    if (IsWide())
-      later_ = data_ + rows_[run + kRunsAhead < last_ ? run + kRunsAhead : run] * row_bytes_;
+    if (!IsWide()) return;
+    later_ = data_ + rows_[run + kRunsAhead < last_ ? run + kRunsAhead : run] * row_bytes_;
   }
   EMBAG_INLINE void AtLine(int64_t byte) const {
     if (IsWide()) __builtin_prefetch(reinterpret_cast<const void*>(later_ + byte));
@@ -145,9 +145,8 @@ EMBAG_INLINE void StepElements(const StepJob& job, const Rule& rule, int64_t id,
 }
 
 // N is the lanes with which a row is folded into its norm or its mean square.
-template <typename Sum, typename Rule, int N, typename Width, int... kState>
-int64_t Steps(const StepJob& given_job, RunRange range, Width width,
-              std::integer_sequence<int, kState...>) {
+template <typename Sum, typename Rule, int N, typename Width>
+int64_t Steps(const StepJob& given_job, RunRange range, Width width) {
   constexpr int64_t kRowStatesAhead = 32;
   const StepJob job = given_job;  // A local copy cannot alias the stores.
   const uint32_t* rows = job.runs.rows;
@@ -160,8 +159,9 @@ int64_t Steps(const StepJob& given_job, RunRange range, Width width,
   const bool only_adds =
       job.adds && !job.decay && !job.updates.data && SizeOf(job.table.type) == sizeof(Sum);
   const RowFolder<Sum, N> fold_row(width);
-  RowPrefetcher for_table(rows, job.table, range),
-      for_states[] = {{rows, job.states[kState], range}...};
+  RowPrefetcher for_table(rows, job.table, range);
+  RowPrefetcher for_states[kMaxStates] = {{rows, job.states[0], range},
+                                          {rows, job.states[1], range}};
 
   const auto step = [&](int64_t run, const Sum* values, Sum factor) EMBAG_INLINE_LAMBDA {
     for_table.AtRun<Width{} * sizeof(Sum)>(run);
@@ -208,18 +208,16 @@ int64_t Steps(const StepJob& given_job, RunRange range, Width width,
 template <typename Sum, typename Rule>
 int64_t StepWith(const StepJob& job, RunRange range) {
   constexpr int kFull = kFullLanes<Sum>;
-  constexpr std::make_integer_sequence<int, kMaxStates> kStates{};
   const auto at_width = [&](auto width) {
-    // Rows narrower than a vector are folded an element at a time, unless their width is a
-    // constant.
+    // A row narrower than a vector is folded an element at a time, unless its width is constant.
     constexpr int64_t kWidth = decltype(width){};
     if constexpr (kWidth > 0) {
-      return Steps<Sum, Rule, (kWidth < kFull ? kWidth : kFull)>(job, range, width, kStates);
+      return Steps<Sum, Rule, (kWidth < kFull ? kWidth : kFull)>(job, range, width);
     } else if constexpr (Rule::kStates > 0 && !Rule::kHasRowState) {
-      return Steps<Sum, Rule, 1>(job, range, width, kStates);
+      return Steps<Sum, Rule, 1>(job, range, width);
     } else {
-      return width < kFull ? Steps<Sum, Rule, 1>(job, range, width, kStates)
-                           : Steps<Sum, Rule, kFull>(job, range, width, kStates);
+      return width < kFull ? Steps<Sum, Rule, 1>(job, range, width)
+                           : Steps<Sum, Rule, kFull>(job, range, width);
     }
   };
   // With a state for each element, the loops over a row cost little beside the rule.
