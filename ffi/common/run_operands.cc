@@ -65,15 +65,17 @@ SortedGrad AsSortedGrad(const Frame& f) {
 }
 
 // Reads what follows the gradient in a step's call, from operand `first` on: the constants, mean
-// squares, rate, decay and seed, then the rule's states with any row state last, and then the
-// table. The results are the states, the table if the attribute `adds` is set, the updates and the
-// norms.
+// squares, rate, decay and seed, then the rule's states with any row state last, and the table.
+// The results are the states, and then any of the table, the updates and the norms. Attributes say
+// which, because XLA runs calls that have empty results one after another.
 StepJob AsStepJob(const Frame& f, size_t first, const SortedGrad& runs, int64_t width) {
   StepJob job;
   job.runs = runs;
-  job.adds = f.Attribute<bool>("adds");
   job.rule = RuleNumber(f.Attribute<std::string_view>("rule"));
   Require(job.rule < kNumRules, "the rule", "be one of optimizer_rules.h");
+  job.adds = f.Attribute<bool>("gives_table");
+  const bool gives_updates = f.Attribute<bool>("gives_updates");
+  const bool gives_norms = f.Attribute<bool>("gives_norms");
   Require(runs.scale, "the scale", "be given");
   const Float type = runs.values.type;
   const size_t first_state = first + 5;
@@ -95,7 +97,7 @@ StepJob AsStepJob(const Frame& f, size_t first, const SortedGrad& runs, int64_t 
   bool reads_table = job.adds;
   WithRule<float>(job.rule, [&](auto rule) {
     const size_t states = rule.kStates + rule.kHasRowState, in_place = states + job.adds;
-    f.Check(first_state + states + 1, in_place + 2, {first_state, in_place});
+    f.Check(first_state + states + 1, in_place + gives_updates + gives_norms, {first_state, in_place});
     for (int i = 0; i < rule.kStates; ++i) job.states[i] = state(i, width);
     if (rule.kHasRowState) job.row_state = state(rule.kStates, 1);
     constexpr int64_t kConstants = sizeof rule / sizeof(float);  // An empty rule takes one byte.
@@ -109,11 +111,13 @@ StepJob AsStepJob(const Frame& f, size_t first, const SortedGrad& runs, int64_t 
   if (Size(f.in[first + 4]) > 0) job.seed = AsUint32(f.in[first + 4], "the seed", 1);
   if (reads_table || job.decay) job.table = by_row(f.in.back(), "the table", width);
 
-  const Buffer updates = f.out[f.out.size() - 2];
-  if (void* data = AsOptionalFloats(updates, "the updates", runs.capacity * width, type)) {
-    job.updates = {data, type, runs.capacity, width};
+  if (gives_updates) {
+    const Buffer updates = f.out[f.out.size() - 1 - gives_norms];
+    if (void* data = AsOptionalFloats(updates, "the updates", runs.capacity * width, type)) {
+      job.updates = {data, type, runs.capacity, width};
+    }
   }
-  job.norms = AsOptionalFloats(f.out.back(), "the norms", runs.capacity, type);
+  if (gives_norms) job.norms = AsOptionalFloats(f.out.back(), "the norms", runs.capacity, type);
   Require(!job.norms || job.rule == 0, "a step that gives norms", "have the identity rule");
   return job;
 }

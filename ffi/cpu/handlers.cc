@@ -28,7 +28,6 @@ int64_t ScratchIds(const GradientJob& job) { return job.bags.num_ids + 1; }
 int64_t ScratchIds(const CountJob& job) { return job.bags.num_ids + 1; }
 int64_t ScratchIds(const SortJob& job) { return job.entries.size + 1; }
 int64_t ScratchIds(const CoalesceJob& job) { return job.entries.size + 1; }
-int64_t ScratchIds(const EntriesStepJob& job) { return job.step.runs.entries.size + 1; }
 int64_t ScratchIds(const MultiTakeJob& job) { return job.tables.size() * (job.joined.rows + 1); }
 
 // Other operations also pool, from temporary arrays. Only a user's table should move to huge pages.
@@ -111,7 +110,7 @@ struct Handlers {
     Add<MakeSortJob, SortEntries, kSortScratchBytesPerId>("sort");
     Add<MakeCoalesceJob, Coalesce, kScratchBytesPerId>("coalesce");
     Add<MakeStepJob, StepRuns>("step_runs");
-    Add<MakeEntriesStepJob, StepEntries, kSortScratchBytesPerId>("step_entries");
+    Add<MakeEntriesStepJob, StepEntries>("step_entries");
     Add<MakeFindJob, FindKeys>("find_keys");
     Add<MakeInsertJob, InsertKeys>("insert_keys");
     Add<ResultOfReadBarrier, WriteOne>("read_barrier");

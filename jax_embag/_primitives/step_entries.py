@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_embag._base.types import Array, Arrays
-from jax_embag._ffi.platforms import Call, Work
+from jax_embag._ffi.platforms import Call
 from jax_embag._formats.gradients import CooGrad, Gradient
 from jax_embag._primitives.join_columns import find_columns, fits_kernels
 from jax_embag._primitives.kernel import Result
@@ -47,7 +47,7 @@ class _StepEntries(StepKernel):
             "starts": np.array(params["starts"], np.int64),
             "width": np.int64(params["width"]),
         }
-        return self.send(call, operands, step, work=Work(gradient.keys.size), **params)
+        return self.send(call, operands, step, **params)
 
 
 _step_entries = _StepEntries("step_entries")

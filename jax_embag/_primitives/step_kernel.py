@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jax_embag._base import compat
-from jax_embag._base.types import Array, Arrays, Shaped
+from jax_embag._base.types import Array, Arrays
 from jax_embag._ffi.platforms import Call
 from jax_embag._primitives.kernel import Kernel, Operand
 from jax_embag._primitives.step_rule import StepRule
@@ -83,9 +83,7 @@ class StepKernel(Kernel[Arrays]):
     ) -> Arrays:
         """Calls the handler with the gradient's arrays, and then the step's in their order."""
         *others, _, table = step
-        operands, given = [*gradient, *others], iter(call.results)
+        operands = [*gradient, *others]
         in_place = range(len(operands), len(operands) + len(step.changed(gives)))
-        results: list[Shaped | None] = [next(given) for _ in in_place]
-        results += [next(given) if x in gives else None for x in (Gives.UPDATES, Gives.NORMS)]
-        options |= {"rule": rule.name, "adds": Gives.TABLE in gives}
-        return call(*operands, *step.states, table, results=results, in_place=in_place, **options)
+        options |= {f"gives_{x.name}".lower(): x in gives for x in Gives}
+        return call(*operands, *step.states, table, in_place=in_place, rule=rule.name, **options)

@@ -68,8 +68,8 @@ def test_every_kernel_runs_as_it_is_called():
         ("id_counts", {"aliases": {0: 0}}, "not alias an operand that"),
         ("put_rows", {"aliases": None}, "must alias its result"),
         ("step_runs", {"operands": {10: floats(6)}}, "the constants must have the size"),
-        ("step_runs", {"attributes": {"rule": "x", "adds": False}}, "the rule must be one of"),
-        ("step_runs", {"attributes": {"rule": "adam", "adds": False}}, "as many operands and"),
+        ("step_runs", {"attributes": {"rule": "x"}}, "the rule must be one of"),
+        ("step_runs", {"attributes": {"rule": "adam"}}, "gives_table must be given"),
         (
             "multi_take",
             {"operands": {0: ints(2**40, 0), 1: None, 2: None}, "results": {0: floats(2**40, 0)}},

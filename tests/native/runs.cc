@@ -104,8 +104,7 @@ struct Gradient {
     job.runs.entries = {int64_t(keys.size()), stored_bag_ids.As<int32_t>(), weights.matrix.data};
     job.runs.values = joined.matrix;
     job.runs.scale = runs.scale;
-    StepEntries({stored_keys.As<uint32_t>(), job, {starts.data(), features, width}},
-                Memory((keys.size() + 1) * kSortScratchBytesPerId).As(), c.threads);
+    StepEntries({stored_keys.As<uint32_t>(), job, {starts.data(), features, width}}, c.threads);
   }
 
   const Float type;

@@ -20,7 +20,7 @@ inline constexpr int64_t kScratchBytesPerId = 32;
 // MultiTakeTranspose needs that for each table, and also a copy of the table's column of ids.
 inline constexpr int64_t kMultiScratchBytesPerId = kScratchBytesPerId + sizeof(int64_t);
 
-// SortEntries and StepEntries need less, because they keep no runs in the scratch.
+// SortEntries needs less, because it writes the runs to its results and not to scratch.
 inline constexpr int64_t kSortScratchBytesPerId = 8;
 
 // Returns the PoolJob that sums each run: its table is the values, its ids are the entries'
@@ -73,7 +73,7 @@ void ListEntries(const EntriesJob& job, Threads& threads);
 void SortEntries(const SortJob& job, void* scratch, Threads& threads);
 void Coalesce(const CoalesceJob& job, void* scratch, Threads& threads);
 void StepRuns(const StepJob& job, Threads& threads);
-void StepEntries(const EntriesStepJob& job, void* scratch, Threads& threads);
+void StepEntries(const EntriesStepJob& job, Threads& threads);
 
 void FindKeys(const FindJob& job, Threads& threads);
 void InsertKeys(const InsertJob& job, Threads& threads);

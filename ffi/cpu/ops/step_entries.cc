@@ -153,7 +153,7 @@ bool NeedsNoSort(const Part& part, int64_t row_bytes) {
 }
 
 template <typename Sum>
-void Step(const EntriesStepJob& given, Entry* dealt, Threads& threads) {
+void Step(const EntriesStepJob& given, Threads& threads) {
   StepJob job = given.step;
   const FeatureRows features(job.runs.values, given.columns);
   const Payloads payloads(job.runs.entries, features);
@@ -162,6 +162,9 @@ void Step(const EntriesStepJob& given, Entry* dealt, Threads& threads) {
     return Entry{keys[position] - 1} << 32 | payloads.At(position);
   };
   const int64_t size = WithoutUnusedTail(given.keys, job.runs.entries.size);
+  // XLA would give all tables' steps the same scratch, and so run small ones one after another.
+  const AlignedBytes storage(size * sizeof(Entry));
+  auto* dealt = reinterpret_cast<Entry*>(storage.data());
   std::vector<Part> parts = Deal(size, job.num_rows, entry_at, dealt, threads);
   // The largest go first, so that the threads finish together.
   std::stable_partition(parts.begin(), parts.end(),
@@ -179,11 +182,10 @@ void Step(const EntriesStepJob& given, Entry* dealt, Threads& threads) {
 
 }  // namespace
 
-void StepEntries(const EntriesStepJob& job, void* scratch, Threads& threads) {
+void StepEntries(const EntriesStepJob& job, Threads& threads) {
   if (job.step.num_rows == 0) return;
   const StepVisits visits(job.step);
-  const auto step = job.step.runs.values.type == Float::kF64 ? Step<double> : Step<float>;
-  step(job, static_cast<Entry*>(scratch), threads);
+  (job.step.runs.values.type == Float::kF64 ? Step<double> : Step<float>)(job, threads);
 }
 
 }  // namespace embag
