@@ -97,7 +97,8 @@ StepJob AsStepJob(const Frame& f, size_t first, const SortedGrad& runs, int64_t 
   bool reads_table = job.adds;
   WithRule<float>(job.rule, [&](auto rule) {
     const size_t states = rule.kStates + rule.kHasRowState, in_place = states + job.adds;
-    f.Check(first_state + states + 1, in_place + gives_updates + gives_norms, {first_state, in_place});
+    f.Check(first_state + states + 1, in_place + gives_updates + gives_norms,
+            {first_state, in_place});
     for (int i = 0; i < rule.kStates; ++i) job.states[i] = state(i, width);
     if (rule.kHasRowState) job.row_state = state(rule.kStates, 1);
     constexpr int64_t kConstants = sizeof rule / sizeof(float);  // An empty rule takes one byte.
