@@ -19,6 +19,8 @@ inline constexpr int64_t kMaxIds = INT32_MAX - 1;
 inline constexpr int64_t kMaxRows = UINT32_MAX;
 inline constexpr int64_t kMaxWidth = INT32_MAX;
 
+inline constexpr int64_t kLineBytes = 64;  // of the CPU's caches
+
 struct Half {
   uint16_t bits;
 };

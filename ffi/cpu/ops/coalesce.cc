@@ -10,7 +10,6 @@ namespace embag {
 namespace {
 
 constexpr int64_t kMinEntriesPerCopy = 8192;
-constexpr int64_t kLineBytes = 64;
 
 int64_t Padded(int64_t bytes) { return (bytes / kLineBytes + 1) * kLineBytes; }
 

@@ -8,7 +8,7 @@
 namespace embag {
 namespace {
 
-constexpr int64_t kChunkIds = 1024, kRowsAhead = 8, kLineBytes = 64;
+constexpr int64_t kChunkIds = 1024, kRowsAhead = 8;
 
 // Writes the rows that lie in [first, last). A chunk's ids are picked out first, without a branch,
 // so that the rows can be prefetched however few of the ids name one.

@@ -10,8 +10,6 @@
 
 namespace embag::EMBAG_ISA {
 
-inline constexpr int64_t kLineBytes = 64;
-
 template <typename Sum>
 inline constexpr int kFullLanes = kVectorBytes / sizeof(Sum);
 
