@@ -18,6 +18,7 @@ from tests.support import needs_kernels, output_of
 
 pytestmark = [needs_kernels, pytest.mark.kernels]
 Array = jax.ShapeDtypeStruct
+GIVES_NOTHING = {"gives_table": False, "gives_updates": False, "gives_norms": False}
 
 
 @functools.cache
@@ -70,6 +71,7 @@ def test_every_kernel_runs_as_it_is_called():
         ("step_runs", {"operands": {10: floats(6)}}, "the constants must have the size"),
         ("step_runs", {"attributes": {"rule": "x"}}, "the rule must be one of"),
         ("step_runs", {"attributes": {"rule": "adam"}}, "gives_table must be given"),
+        ("step_runs", {"attributes": {"rule": "adam", **GIVES_NOTHING}}, "as many operands and"),
         (
             "multi_take",
             {"operands": {0: ints(2**40, 0), 1: None, 2: None}, "results": {0: floats(2**40, 0)}},
