@@ -20,6 +20,7 @@ from jax_embag._formats.keyed_bags import KeyedBags
 from jax_embag._formats.packing import pack_bags, pack_features
 from jax_embag._formats.quantized import QuantizedTable
 from jax_embag._formats.raw_ids import RawIds, raw_ids
+from jax_embag._layers.key_specs import HashedKeys, VocabularyKeys
 from jax_embag._layers.specs import TableSpec
 from jax_embag._layers.table_stack import TableStack
 from jax_embag._ops.embedding import embedding
@@ -42,6 +43,7 @@ __all__ = [
     "BackendInfo",
     "Bags",
     "DenseGradientWarning",
+    "HashedKeys",
     "KeyedBags",
     "QuantizedTable",
     "RawIds",
@@ -49,6 +51,7 @@ __all__ = [
     "TableSpec",
     "TableStack",
     "Vocabulary",
+    "VocabularyKeys",
     "backend_info",
     "embedding",
     "embedding_bag",

@@ -41,6 +41,8 @@ EntriesStepJob MakeEntriesStepJob(const Frame& f);
 // These are in vocabulary_operands.cc.
 FindJob MakeFindJob(const Frame& f);
 InsertJob MakeInsertJob(const Frame& f);
+FindInSpansJob MakeFindInSpansJob(const Frame& f);
+InsertSpansJob MakeInsertSpansJob(const Frame& f);
 
 // This is in id_check.cc. The operands are the ids, offsets and heights of each lookup in turn, and
 // then an optional vector with each lookup's shard number.

@@ -54,4 +54,31 @@ struct InsertJob {
   bool evicts = false;
 };
 
+// The positions [start, stop) of a batch. A kernel clamps them to the batch before it uses them.
+struct Span {
+  int32_t start;
+  int32_t stop;
+};
+
+// A FindJob for the ids within the spans. The other elements of find.rows stay as they are, and so
+// do those whose key has no row. The ids are in equal parts, and each part has `num_spans` spans.
+struct FindInSpansJob {
+  FindJob find;
+  const Span* spans = nullptr;
+  int64_t num_parts = 0;
+  int64_t num_spans = 0;
+};
+
+// An InsertJob for the ids within the spans, in the spans' order. It has no `used`, `rows` or
+// `new_rows`. Instead, it adds `first_row` to each row that it gives out, and appends it to a list.
+struct InsertSpansJob {
+  InsertJob insert;
+  const Span* spans = nullptr;
+  int64_t num_spans = 0;
+  int32_t first_row = 0;
+  int32_t* list = nullptr;
+  int64_t capacity = 0;       // of the list
+  int32_t* length = nullptr;  // of the list
+};
+
 }  // namespace embag

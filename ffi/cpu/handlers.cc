@@ -113,6 +113,8 @@ struct Handlers {
     Add<MakeEntriesStepJob, StepEntries>("step_entries");
     Add<MakeFindJob, FindKeys>("find_keys");
     Add<MakeInsertJob, InsertKeys>("insert_keys");
+    Add<MakeFindInSpansJob, FindInSpans>("find_in_spans");
+    Add<MakeInsertSpansJob, InsertSpans>("insert_spans");
     Add<ResultOfReadBarrier, WriteOne>("read_barrier");
   }
 };

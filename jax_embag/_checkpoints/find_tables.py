@@ -7,6 +7,7 @@ from jax_embag._checkpoints.move_rows import Part
 from jax_embag._checkpoints.nested_dicts import Held, Node, Path, Slot, show
 from jax_embag._formats.stack_names import without_digest
 from jax_embag._layers import specs
+from jax_embag._layers.key_specs import Keys
 from jax_embag._layers.specs import SINGLE, TableSpec, parameter_name
 from jax_embag._layers.stack_layout import Stacks
 from jax_embag._validation.error_context import naming
@@ -41,18 +42,25 @@ class Tables:
     def __init__(
         self, given: Sequence[TableSpecs], fallback: Sequence[TableSpecs], slots: Sequence[Slot]
     ) -> None:
-        layouts = [Stacks(specs.shapes_of(tables)) for tables in given]
+        layouts = [Stacks(tables) for tables in given]
         self.stacks = {name: layout for layout in layouts for name in layout.shapes}
+        self._keys_in_stacks = {
+            (place.parameter, name): tables[name].keys
+            for tables, layout in zip(given, layouts, strict=True)
+            for name, place in layout.places.items()
+        }
         self._matrices = [(slot.path, slot.shape[0]) for slot in slots if len(slot.shape) == 2]
         # `{key: {height: table name}}` for tables that are not stacked. Tables of different layers
         # may have the same key, and then their heights tell them apart.
         self._separate: dict[str, dict[int, str]] = {}
+        self._separate_keys: dict[tuple[str, int | None], set[Keys]] = {}
         for tables in given or fallback:
             are_fields = sorted(tables) == specs.field_names(len(tables))
             for name, spec in tables.items():
                 field = int(name) if are_fields else name
                 for key in name, parameter_name(name), parameter_name(field):
                     self._separate.setdefault(key, {})[spec.num_embeddings] = name
+                    self._separate_keys.setdefault((key, spec.num_embeddings), set()).add(spec.keys)
 
     def take(
         self, children: dict[str, Node], path: Path, expected: Collection[str] = ()
@@ -106,9 +114,10 @@ class Tables:
         stacks = self.stacks[names[0]]
         members, height = stacks.members[names[0]], stacks.shapes[names[0]][0]
         places = [stacks.places[table] for table in members]
+        keys = [frozenset([self._keys_in_stacks[names[0], table]]) for table in members]
         return [
-            Part(table, node, height, rows, start, members)
-            for table, (_, start, rows) in zip(members, places, strict=True)
+            Part(table, node, height, rows, start, members, own_keys)
+            for table, (_, start, rows), own_keys in zip(members, places, keys, strict=True)
         ]
 
     def _apart(self, path: Path, node: Slot | Held) -> list[Part]:
@@ -123,4 +132,5 @@ class Tables:
             name = min(known.values()) if height is None else known.get(height)
         else:
             name = key.removeprefix(prefix) if key == SINGLE or key.startswith(prefix) else None
-        return [] if name is None else [Part(name, node, height, rows=height)]
+        keys = frozenset(self._separate_keys.get((key, height), ()))
+        return [] if name is None else [Part(name, node, height, rows=height, keys=keys)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_embag._base import compat
 from jax_embag._base.types import PyTree
-from jax_embag._checkpoints import move_rows, nested_dicts
+from jax_embag._checkpoints import key_changes, move_rows, nested_dicts
 from jax_embag._checkpoints.find_tables import Tables, TableSpecs, as_collections
 from jax_embag._checkpoints.move_rows import Part
 from jax_embag._checkpoints.nested_dicts import Held, Node, Path, Slot, VocabularySlots, show
@@ -28,22 +28,25 @@ def migrate_tables(
 ) -> PyTree:
     """Gives `fresh`'s tree with `saved`'s values, for tables that have changed or been stacked.
 
-    Each table's rows and optimizer state move to their new place, and vocabularies grow. New rows,
-    tables and leaves keep `fresh`'s values. It runs on the host.
+    Each table's rows and optimizer state move to their new place, and vocabularies grow. The rows
+    for unknown keys move to their table's new end. New rows, tables and leaves keep `fresh`'s
+    values. It runs on the host.
 
     Args:
         saved: parameters, optimizer state, vocabularies, or any tree of them. It may be the nested
             dicts that Orbax or `flax.serialization` restore without a target.
         fresh: the same for the new tables, newly initialised. It sets the types and shardings.
         old: the saved tables, as `{name: TableSpec}` or a list of those. A layer gives that dict as
-            `layer.tables`. A stack whose tables have changed needs both `old` and `new`. If both
-            are left out, a stack that was saved without a digest counts as unchanged.
+            `layer.tables`. A stack whose tables have changed needs both `old` and `new`, and so
+            does a table that hashes keys. If both are left out, a stack that was saved without a
+            digest counts as unchanged.
         new: the same for `fresh`.
         drop: the tables, or other leaves, that do not fit and may be left behind. They keep
             `fresh`'s values. A name may start with the keys above it, as in `"head/kernel"`.
 
     Raises:
-        ValueError: if anything else of `saved` would be lost, or would be rounded.
+        ValueError: if anything else of `saved` would be lost, or would be rounded. That includes
+            a hashed table whose height or seed has changed.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -95,7 +98,9 @@ class _Migration:
             _refuse(saved, fresh, path)
 
     def _is_dropped(self, path: Path) -> bool:
-        return any(path[-len(name) :] == name for name in self._drop)
+        # A table's name also stands for its vocabulary, which an NNX layer holds one level down.
+        paths = [path, path[:-2] + path[-1:]] if path[-2:-1] == ("vocabularies",) else [path]
+        return any(x[-len(name) :] == name for name in self._drop for x in paths)
 
     def _common_height(self, saved: Held, fresh: Held) -> int | None:
         """The height of the table that both hold gradients for, if it is known and unchanged."""
@@ -140,7 +145,9 @@ class _Migration:
     def _destination(self, old: Part, new: Part | None, fresh: Children, path: Path) -> Part | None:
         """Returns the table's new part, or None if `drop` names it. Raises if it would be lost."""
         where = f"The table {old.name!r} of {show(old.slot.path)}"
-        fits = new is not None and (new.rows is None or (old.rows or 0) <= new.rows)
+        has_room = new is not None and (new.rows is None or (old.rows or 0) <= new.rows)
+        conflict = key_changes.conflict(old, new) if new and has_room else None
+        fits = has_room and not conflict
         if self._is_dropped((*path, old.name)):
             is_table = isinstance(old.node, Slot) and len(old.slot.shape) == 2
             if new and fits and is_table and new.slot.takes_rows_of(old.slot):
@@ -153,7 +160,8 @@ class _Migration:
             return new
         if new is not None:
             raise ValueError(
-                f"{where} has lost rows. To start it afresh, pass drop=[{old.name!r}]."
+                f"{where} {conflict or 'has lost rows'}. To start it afresh, pass "
+                f"drop=[{old.name!r}]."
             )
         if unknown := [*filter(without_digest, fresh)]:
             _refuse_stack((*path, unknown[0]), "new", self._new)

@@ -8,6 +8,7 @@ import numpy as np
 from jax_embag._base.types import HostArray
 from jax_embag._checkpoints.nested_dicts import Held, Slot
 from jax_embag._formats.bag_csr import NO_ROW
+from jax_embag._layers.key_specs import Keys, VocabularyKeys
 
 
 class Part(NamedTuple):
@@ -20,6 +21,8 @@ class Part(NamedTuple):
         rows: the table's height. It differs from `height` only in a stack.
         start: the table's first row in the parameter.
         members: if the parameter is a stack, the names of all its tables, in order.
+        keys: the keys in the table's spec. There are several if specs of different layers fit the
+            leaf, and none if no spec does.
     """
 
     name: str
@@ -28,6 +31,11 @@ class Part(NamedTuple):
     rows: int | None
     start: int = 0
     members: Sequence[str] = ()
+    keys: frozenset[Keys] = frozenset()
+
+    @property
+    def oov_rows(self) -> int:
+        return max((x.oov_rows for x in self.keys if isinstance(x, VocabularyKeys)), default=0)
 
     @property
     def slot(self) -> Slot:
@@ -80,7 +88,9 @@ def _move_arrays(moves: Sequence[Move], target: Slot) -> None:
     for old, new in moves:
         values, old_rows, new_rows = old.slot.on_host(), old.by_row(), new.by_row()
         if old_rows and new_rows and target.takes_rows_of(old.slot):
-            array[new_rows][: old_rows.stop - old_rows.start] = target.converted(values[old_rows])
+            rows, table = target.converted(values[old_rows]), array[new_rows]
+            known = len(rows) - old.oov_rows  # The rows for unknown keys move to the new end.
+            table[:known], table[len(table) - old.oov_rows :] = rows[:known], rows[known:]
             continue
         index = old.by_table()
         values = target.converted(np.asarray(values if index is None else values[index]))
@@ -128,4 +138,6 @@ def _held_gradients(old: Part, new: Part) -> tuple[HostArray, HostArray]:
     in_table = (ids >= 0) & (ids < old.rows) if old.members and old.rows else ids >= 0
     if not new.slot.takes_rows_of(old.slot) or (new.rows and (ids[in_table] >= new.rows).any()):
         _refuse(old, new)
+    if old.rows and new.rows:
+        ids = np.where(ids < old.rows - old.oov_rows, ids, ids + new.rows - old.rows)
     return ids[in_table] + new.start, new.slot.converted(old.slot.on_host()[in_table])

@@ -26,6 +26,13 @@ def kernel_ids(ids: Array, num_rows: int) -> Array:
     return ids.astype(np.int32 if narrow else canonical(np.int64))
 
 
+def saturated_int32(positions: Array, num_ids: int) -> Array:
+    """Converts to int32. A value outside [0, num_ids] stays outside, and does not wrap into it."""
+    if positions.dtype.itemsize == 8:
+        positions = jnp.clip(positions.astype(np.int64), -1, num_ids + 1)
+    return positions.astype(np.int32)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BagCSR:

@@ -12,9 +12,11 @@ import numpy as np
 from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import canonical, is_integer
 from jax_embag._base.types import AnyArray, Array, ArrayInput, HostArray, PyTree
+from jax_embag._formats import sequences
+from jax_embag._formats.bag_csr import saturated_int32
 from jax_embag._formats.export_registry import exportable
 from jax_embag._formats.raw_ids import RawIds
-from jax_embag._validation import known_values
+from jax_embag._validation import bag_arguments, known_values
 from jax_embag._validation.arrays import (
     as_integers,
     as_reals,
@@ -22,6 +24,7 @@ from jax_embag._validation.arrays import (
     outer_shape,
     require_vector,
 )
+from jax_embag._validation.scalars import choice, integer
 
 _FIELDS = ("indices", "offsets", "weights")
 
@@ -104,6 +107,39 @@ class Bags:
             )
         return cls(ids, _offsets_of(host_counts, ids.size), weights)
 
+    def positions(self) -> Array:
+        """Each id's place in its bag, as int32 `[N]`. The ids past the closing offset get 0.
+
+        Bad offsets raise if they are known, and give -1 if they are traced.
+
+        Examples:
+            >>> import jax_embag as je
+            >>> print(je.pack_bags([[4, 1], [], [3]], capacity=4).positions())
+            [0 1 0 0]
+        """
+        return sequences.positions(checked_offsets(self), stored_ids(self))
+
+    def to_padded(self, length: int, *, keep: str = "first") -> tuple[Any, Array]:
+        """The bags as ids `[B, length]`, padded with zeros, and a mask that marks the real ids.
+
+        Bad offsets raise if they are known, and give ids of -1 if they are traced.
+
+        Args:
+            length: the number of ids in each row.
+            keep: whether a longer bag keeps its "first" or its "last" ids.
+
+        Examples:
+            >>> import jax_embag as je
+            >>> ids, mask = je.pack_bags([[4, 1, 7], [3]]).to_padded(2, keep="last")
+            >>> ids.tolist(), mask.tolist()
+            ([[1, 7], [3, 0]], [[True, True], [True, False]])
+        """
+        length, keep = integer(length, "length", least=0), choice(keep, "keep", sequences.KEEP)
+        offsets = checked_offsets(self)
+        check_limits(num_ids=math.prod(offsets.shape[:-1]) * (offsets.shape[-1] - 1) * length)
+        ids, mask = sequences.to_padded(offsets, stored_ids(self), length, keep)
+        return RawIds(ids) if isinstance(self.indices, RawIds) else ids, mask
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], tuple[()]]:
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _FIELDS], ()
 
@@ -112,6 +148,20 @@ class Bags:
         bags = object.__new__(cls)
         vars(bags).update(zip(_FIELDS, children, strict=True))
         return bags
+
+
+def stored_ids(bags: Bags) -> AnyArray:
+    """The array of the bags' ids, or of the words of their raw ids."""
+    ids = bags.indices
+    return ids.words if isinstance(ids, RawIds) else as_integers(ids, "indices")
+
+
+def checked_offsets(bags: Bags) -> AnyArray:
+    """Returns the offsets, after checking their shape, and their values if those are known."""
+    offsets, shape = as_integers(bags.offsets, "offsets"), bags.indices.shape
+    bag_arguments.check_shapes(jax.ShapeDtypeStruct(shape, np.uint64), offsets, True)
+    bag_arguments.in_each_part(lambda x: known_values.check_offsets(x, shape[-1]), offsets)
+    return offsets
 
 
 def _needs_conversion(value: object) -> bool:
@@ -131,13 +181,6 @@ def _would_wrap(value: object) -> bool:
     if not (isinstance(value, np.ndarray) and is_integer(value.dtype)):
         return False
     return known_values.first_to_wrap(value, canonical(value.dtype)) is not None
-
-
-def saturated_int32(positions: Array, num_ids: int) -> Array:
-    """Converts to int32. A value outside [0, num_ids] stays outside, and does not wrap into it."""
-    if positions.dtype.itemsize == 8:
-        positions = jnp.clip(positions.astype(np.int64), -1, num_ids + 1)
-    return positions.astype(np.int32)
 
 
 def _offsets_of(lengths: HostArray, num_ids: int) -> HostArray:

@@ -13,6 +13,7 @@ from jax_embag._base.promotion import is_float
 from jax_embag._base.types import HostArray
 from jax_embag._validation import data_frames, known_values, python_objects
 from jax_embag._validation.arrays import as_exact_array, check_size, outer_shape
+from jax_embag._validation.data_frames import Strings
 
 Number = type[np.generic]
 
@@ -22,13 +23,14 @@ class ListColumn(NamedTuple):
 
     Attributes:
         values: the entries that are not null. They may share the user's memory, and may be objects.
+            The strings of a frame's column stay in Arrow.
         lengths: each list's length, counting its null entries. A null list has the length 0.
         present: marks the entries that are not null, here `[True, False, True]`. It is None if
             no entry is null.
         is_flat: whether the column held scalars, each of which counts as a list of one.
     """
 
-    values: HostArray
+    values: HostArray | Strings
     lengths: HostArray
     present: HostArray | None = None
     is_flat: bool = False
@@ -91,7 +93,9 @@ def _with_nulls(column: Any, name: str, number: Number) -> ListColumn:
     if _is_nested_tensor(column):
         return _of_nested_tensor(column, name, number)
     if data_frames.is_column(column):
-        return _of_frame_column(column, name, number)
+        column = data_frames.to_arrow(column)
+    if data_frames.is_arrow(column):
+        return _of_arrow(column, name, number)
     if len(shape := outer_shape(column)) == 2:
         return ListColumn(_on_host(column, name).ravel(), np.full(shape[0], shape[1]))
     if len(shape) == 1 and hasattr(column, "__array__"):
@@ -102,18 +106,23 @@ def _with_nulls(column: Any, name: str, number: Number) -> ListColumn:
     return _of_lists(column if type(column) is list else list(column), name, number)
 
 
-def _flat(values: HostArray, present: HostArray | None = None) -> ListColumn:
+def _flat(values: HostArray | Strings, present: HostArray | None = None) -> ListColumn:
     lengths = np.ones(len(values if present is None else present), np.int32)
     return ListColumn(values, lengths, present, is_flat=True)
 
 
-def _of_frame_column(column: Any, name: str, number: Number) -> ListColumn:
+def _of_arrow(column: Any, name: str, number: Number) -> ListColumn:
     if (lists := data_frames.split_lists(column)) is not None:
         values, present = data_frames.read(lists[0])
         return ListColumn(values, lists[1], present)
     values, present = data_frames.read(column)
-    if values.dtype == object and python_objects.any_is_list(values):
-        return _of_lists(data_frames.with_nones(values, present).tolist(), name, number)
+    # Arrow cannot decode every encoding of lists, and then gives Python's lists.
+    if (
+        not data_frames.is_arrow(values)
+        and values.dtype == object
+        and python_objects.any_is_list(values)
+    ):
+        return _of_lists(values.tolist(), name, number)
     return _flat(values, present)
 
 
@@ -194,6 +203,8 @@ def _joined(parts: Sequence[HostArray]) -> HostArray:
 
 
 def _without_nulls(column: ListColumn, nan_is_null: bool) -> ListColumn:
+    if data_frames.is_arrow(column.values):
+        return column
     nulls, values = np.asarray(np.ma.getmask(column.values)), np.asarray(column.values)
     if values.dtype.kind in "OT" and not set(map(type, values)) <= {bytes, int, str}:
         nulls = nulls | np.fromiter(map(python_objects.is_null, values), bool, len(values))

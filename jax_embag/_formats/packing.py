@@ -10,12 +10,13 @@ from jax_embag._base.promotion import canonical, common_type, is_float, is_integ
 from jax_embag._base.types import DType, HostArray
 from jax_embag._formats import list_columns
 from jax_embag._formats.bags import Bags
-from jax_embag._formats.feature_columns import Column, FeatureColumn, read_feature
+from jax_embag._formats.feature_columns import Column, FeatureColumn, Truncation, read_feature
 from jax_embag._formats.keyed_bags import KeyedBags, checked_names
 from jax_embag._formats.raw_ids import from_keys
+from jax_embag._formats.sequences import KEEP
 from jax_embag._validation import data_frames
 from jax_embag._validation.error_context import naming_feature
-from jax_embag._validation.scalars import flag, integer
+from jax_embag._validation.scalars import choice, flag, integer
 
 # An Arrow table or record batch, or a pandas or Polars frame.
 Frame: TypeAlias = Any
@@ -28,6 +29,8 @@ def pack_bags(
     capacity: int | None = None,
     num_bags: int | None = None,
     raw: bool = False,
+    max_length: int | None = None,
+    keep: str = "first",
     shards: int | None = None,
 ) -> Bags:
     """Packs lists of ids into `Bags` of NumPy arrays, on the host.
@@ -46,6 +49,8 @@ def pack_bags(
             of 16, 24, 32, 48, 64, 96, ... that fits, so that few shapes need compiling.
         num_bags: the number of bags to pad to, with empty ones.
         raw: takes the keys that `raw_ids` does, and gives `Bags` of `RawIds`.
+        max_length: the most ids that a bag keeps. Null ids do not count.
+        keep: whether a longer bag keeps its "first" or its "last" ids. They stay in their order.
         shards: packs the bags, in their order, as this many equal parts along a new first axis,
             which `jax.device_put` can split. `capacity` is then that of a part, and `num_bags` the
             total, which `shards` must divide.
@@ -63,7 +68,8 @@ def pack_bags(
     _check_sizes([lists_of_ids], capacity, num_bags, shards)
     # A plain list `[1, 2]` could mean one bag or two. Only a frame's column surely means two.
     may_be_flat = data_frames.is_column(lists_of_ids)
-    feature = read_feature(lists_of_ids, weights, flag(raw, "raw"), may_be_flat=may_be_flat)
+    options = flag(raw, "raw"), _truncation(max_length, keep)
+    feature = read_feature(lists_of_ids, "lists_of_ids", weights, *options, may_be_flat=may_be_flat)
     return _packed([feature], capacity, num_bags, raw, shards)
 
 
@@ -74,6 +80,8 @@ def pack_features(
     capacity: int | None = None,
     num_bags: int | None = None,
     raw: bool = False,
+    max_length: int | Mapping[str, int | None] | None = None,
+    keep: str = "first",
     shards: int | None = None,
 ) -> KeyedBags:
     """Packs several features into `KeyedBags` of NumPy arrays, on the host.
@@ -87,6 +95,8 @@ def pack_features(
         capacity: the length to pad all the features' ids to, together, as in `pack_bags`.
         num_bags: the number of samples to pad each feature to, with empty bags.
         raw: as in `pack_bags`.
+        max_length: as in `pack_bags`, or a dict for the features that are to be cut.
+        keep: as in `pack_bags`.
         shards: as in `pack_bags`. Each part holds every feature, for its share of the samples.
 
     Examples:
@@ -100,13 +110,18 @@ def pack_features(
     weights = {} if weights is None else _by_feature(weights, "weights")
     names = checked_names(list(columns))
     _check_sizes(list(columns.values()), capacity, num_bags, shards)
-    if unknown := [name for name in weights if name not in columns]:
-        raise ValueError(f"weights has the features {unknown}, but columns has only {list(names)}.")
+    limits = max_length if isinstance(max_length, Mapping) else dict.fromkeys(names, max_length)
+    for argument, given in ("weights", weights), ("max_length", limits):
+        if unknown := [name for name in given if name not in columns]:
+            raise ValueError(
+                f"{argument} has the features {unknown}, but columns has only {list(names)}."
+            )
 
     features: list[FeatureColumn] = []
     for name in names:
         with naming_feature(name):
-            features.append(read_feature(columns[name], weights.get(name), raw))
+            options = raw, _truncation(limits.get(name), keep)
+            features.append(read_feature(columns[name], "column", weights.get(name), *options))
         count, first = len(features[-1].lengths), len(features[0].lengths)
         if count != first:
             raise ValueError(
@@ -126,6 +141,11 @@ def _by_feature(columns: object, name: str) -> Mapping[str, Column]:
         )
     checked_names([feature for feature, _ in named])  # A frame may have a name twice.
     return dict(named)
+
+
+def _truncation(max_length: int | None, keep: str) -> Truncation:
+    limit = None if max_length is None else integer(max_length, "max_length", least=1)
+    return Truncation(limit, choice(keep, "keep", KEEP))
 
 
 def _check_sizes(

@@ -11,9 +11,11 @@ import numpy as np
 import xxhash
 
 from jax_embag._base.types import AnyArray, HostArray, Shape
+from jax_embag._formats import string_keys
 from jax_embag._formats.export_registry import exportable
-from jax_embag._validation import known_values, python_objects
+from jax_embag._validation import data_frames, known_values, python_objects
 from jax_embag._validation.arrays import as_exact_array, check_size
+from jax_embag._validation.data_frames import Strings
 from jax_embag._validation.python_objects import Locate
 
 
@@ -87,6 +89,10 @@ def raw_ids(values: object) -> RawIds:
     if isinstance(values, int | str | bytes | uuid.UUID | decimal.Decimal):
         values = np.array(values, object)
     check_size(values)
+    if data_frames.is_column(values) and data_frames.is_arrow(flat := data_frames.to_arrow(values)):
+        strings, present = data_frames.read(flat)
+        if data_frames.is_arrow(strings) and present is None:
+            return from_keys(string_keys.of_column(strings))
     array = known_values.on_host(as_exact_array(values, "values", keep_objects=True))
     if array is None:
         raise TypeError(
@@ -97,9 +103,11 @@ def raw_ids(values: object) -> RawIds:
     return from_keys(keys.astype(np.uint64, order="C"))
 
 
-def keys_of(values: HostArray, name: str, locate: Locate) -> HostArray:
+def keys_of(values: HostArray | Strings, name: str, locate: Locate) -> HostArray:
     """Each value's key, as an integer to be cast to uint64. It may share the values' memory."""
     demand = f"{name} must hold integers or strings"
+    if data_frames.is_arrow(values):
+        return string_keys.of_column(values)
     if values.size == 0:
         return np.zeros(values.shape, np.uint64)
     if values.dtype.kind not in "OSTU" and values.dtype.type is not np.void:
@@ -114,7 +122,7 @@ def _keys_of_objects(values: list[Any], demand: str, locate: Locate) -> HostArra
     if kinds in ({str}, {bytes}):
         with contextlib.suppress(UnicodeEncodeError):  # The slow path below names the string.
             encoded = map(str.encode, values) if kinds == {str} else values
-            return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(values))
+            return string_keys.of_bytes(encoded, len(values))
     plain = [_integer_or_bytes(value, demand, locate, i) for i, value in enumerate(values)]
     _check_spellings(plain, locate)
     keys = (x % 2**64 if isinstance(x, int) else xxhash.xxh3_64_intdigest(x) for x in plain)

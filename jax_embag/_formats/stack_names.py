@@ -6,7 +6,7 @@ Checkpoints hold these names, so the digest of given tables must never change.
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 _STACK = re.compile(r"(embedding_stack_\d+)(_[0-9a-f]{8})?")
 # The heights of each stack's tables, by the stack's name, which is all that an optimizer sees. The
@@ -14,14 +14,14 @@ _STACK = re.compile(r"(embedding_stack_\d+)(_[0-9a-f]{8})?")
 _HEIGHTS: dict[str, tuple[int, ...]] = {}
 
 
-def stack_name(width: int, heights: Mapping[str, int]) -> str:
+def stack_name(width: int, heights: Mapping[str, int], keys: Mapping[str, Sequence[object]]) -> str:
     """The name of the parameter that holds these tables, in this order.
 
-    The digest is the first 8 hex digits of the SHA-256 of JSON such as `[["a",100],["b",50]]`. If
-    some tables ever need another property in it, append that to their inner lists only, so that all
-    other stacks keep their names.
+    The digest is the first 8 hex digits of the SHA-256 of JSON such as
+    `[["a",100],["b",50,"hashed",0]]`. A table's list ends with what `keys` has for it, which is
+    nothing for a table without keys.
     """
-    text = json.dumps([*heights.items()], separators=(",", ":"))
+    text = json.dumps([[*x, *keys[x[0]]] for x in heights.items()], separators=(",", ":"))
     name = f"embedding_stack_{width}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
     _HEIGHTS[name] = tuple(heights.values())
     return name

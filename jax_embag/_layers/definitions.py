@@ -10,7 +10,8 @@ from jax_embag._base.types import AnyArray, Array, ArrayInput, DType, DTypeLike
 from jax_embag._formats.bags import Bags
 from jax_embag._formats.stack_names import without_digest
 from jax_embag._formats.table_input import TableInput, as_any_table, as_looked_up
-from jax_embag._layers import initializers, specs
+from jax_embag._layers import collection, initializers, specs
+from jax_embag._layers.collection import Vocabularies
 from jax_embag._layers.initializers import Initializer
 from jax_embag._layers.specs import (
     COMMON_OPTIONS,
@@ -24,8 +25,9 @@ from jax_embag._layers.stack_layout import OTHER_TABLES, Stacks
 from jax_embag._ops.embedding import embedding
 from jax_embag._ops.embedding_bag import embedding_bag
 from jax_embag._ops.embedding_dot import dot_with_every_row
-from jax_embag._ops.feature_lookup import Features, Place, Pooled, look_up_features
+from jax_embag._ops.feature_lookup import Features, Place, Pooled
 from jax_embag._ops.multi_embedding import look_up_fields
+from jax_embag._raw.vocabulary import Vocabulary
 from jax_embag._validation.arrays import as_tables
 from jax_embag._validation.options import check_options
 from jax_embag._validation.scalars import flag, float_type
@@ -89,9 +91,10 @@ class Layer:
     ) -> dict[str, tuple[Initializer, Shape, DType]]:
         """Checks the options, and gives each parameter's initializer, shape and type."""
         dtype = float_type(self.param_dtype, "param_dtype")
+        specs.check_padding(self.tables, self._options().get("padding_idx"))
         tables = {}
         for name, spec in self.tables.items():
-            options: Keywords = {**self._options(), "mode": spec.mode}
+            options: Keywords = {**self._options(), "mode": spec.mode or "sum"}
             padding = check_options(spec.num_embeddings, **options).padding
             tables[name] = initializers.Table(name, (spec.num_embeddings, spec.features), padding)
         if stacks := self._stacks():
@@ -99,6 +102,8 @@ class Layer:
         else:
             members = {self._separate_name(name): [name] for name in tables}
             shapes = {self._separate_name(name): table.shape for name, table in tables.items()}
+            for name, spec in self.tables.items():
+                specs.KEYS_OF_PARAMETERS[self._separate_name(name), spec.num_embeddings] = spec.keys
         return {
             name: (
                 initializers.initializer_of(embedding_init, [tables[x] for x in names]),
@@ -160,8 +165,8 @@ class EmbeddingBagLayer(_SingleTable):
 class EmbeddingLayer(_SingleTable):
     _OPTIONS = (*ROW_OPTIONS, *COMMON_OPTIONS)
 
-    def __call__(self, indices: ArrayInput) -> Array:
-        """The row of each id: `[*indices.shape, features]`."""
+    def __call__(self, indices: ArrayInput | Bags) -> Array:
+        """The row of each id: `[*indices.shape, features]`, or `[N, features]` for `Bags`."""
         return embedding(self._table(SINGLE), indices, **self._options())
 
     def attend(self, query: ArrayInput) -> Array:
@@ -177,7 +182,7 @@ class _ManyTables(Layer):
     stacked: bool
 
     def _stacks(self) -> Stacks | None:
-        return Stacks(specs.shapes_of(self.tables)) if flag(self.stacked, "stacked") else None
+        return Stacks(self.tables) if flag(self.stacked, "stacked") else None
 
     def _places(self) -> tuple[dict[str, AnyArray], dict[str, Place]]:
         """The checked parameters, and each table's place. A separate table may have grown."""
@@ -260,12 +265,31 @@ class CollectionLayer(_ManyTables):
         """Pools each given feature: `{feature: Bags or ids [B, L]}`, or a `KeyedBags`.
 
         It gives `{feature: [B, D]}`, or with `concatenate` one `[B, sum of the widths]` array with
-        the features in sorted order.
+        the features in sorted order. A feature that is not pooled gives `[B, L, D]`, or L · D of
+        those columns. The ids of a table with keys are raw ids, and those of the others may be.
         """
-        (params, places), owners = self._places(), specs.tables_of_features(self.tables)
-        tables = {x: (places[name], self.tables[name].mode) for x, name in owners.items()}
         options = self._options() | {"concatenate": concatenate, "stacked": self.stacked}
-        return look_up_features(params, tables, features, **options)
+        (params, places), vocabularies = self._places(), self._vocabularies()
+        return collection.look_up(params, places, self.tables, vocabularies, features, **options)
+
+    def insert(
+        self, vocabularies: Vocabularies, raw: Features
+    ) -> tuple[dict[str, Vocabulary], dict[str, Array]]:
+        """`TableStack.insert`, with this layer's parameters as the names of the new rows.
+
+        It neither reads nor changes the layer's variables, so in Linen it needs no `apply`.
+        """
+        return collection.insert(self._layout(), self.tables, vocabularies, raw)
+
+    def _vocabularies(self) -> Vocabularies:
+        raise NotImplementedError
+
+    def _layout(self) -> Mapping[str, Place]:
+        """Each table's place, as its spec describes it."""
+        if stacks := self._stacks():
+            return stacks.places
+        heights = {name: spec.num_embeddings for name, spec in self.tables.items()}
+        return {name: Place(parameter_name(name), 0, height) for name, height in heights.items()}
 
     def to_tables(self) -> dict[str, Array]:
         """`{table name: [V, D]}`, however they are stored. Stacked tables are copied."""

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_embag._base import flax_boxes
 from jax_embag._base.promotion import accumulation_dtype, canonical, common_type
 from jax_embag._base.types import AnyArray, Array, ArrayInput, DTypeLike, Function, PyTree
 from jax_embag._formats.quantized import QuantizedTable
 from jax_embag._formats.table_input import TableInput, as_any_table
-from jax_embag._layers import flax_boxes
 from jax_embag._layers.specs import Shape, TableSpec, field_shapes, shapes_of, tables_of_features
 from jax_embag._layers.stack_layout import stack_rows, wants_huge_pages
 from jax_embag._validation.arrays import as_table, as_tables, describe

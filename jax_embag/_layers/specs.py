@@ -7,7 +7,8 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
-from jax_embag._base.limits import check_limits
+from jax_embag._base.limits import MAX_IDS, check_limits
+from jax_embag._layers.key_specs import Keys, check_keys
 from jax_embag._validation.options import MODES
 from jax_embag._validation.scalars import choice, integer
 
@@ -17,6 +18,11 @@ SINGLE = "embedding"
 ROW_OPTIONS = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq")
 COMMON_OPTIONS = ("out_of_range", "forward_mode")
 LOOKUP_OPTIONS = (*ROW_OPTIONS, *COMMON_OPTIONS, "out_dtype")
+
+
+# The keys of the separate tables that layers have made, by their parameter's name and height. That
+# name does not show the keys, as a stack's does, and `migrate_tables` may be called without specs.
+KEYS_OF_PARAMETERS: dict[tuple[str, int], Keys] = {}
 
 
 def parameter_name(table: int | str) -> str:
@@ -84,9 +90,14 @@ class TableSpec:
     Attributes:
         num_embeddings: its rows.
         features: its width.
-        mode: "sum", "mean", "sqrtn" or "max".
+        mode: "sum", "mean", "sqrtn" or "max". With None the rows are not pooled, so a feature gives
+            `[B, L, D]`.
         feature_names: the features that are looked up in it. By default there is one, which has
             the table's name.
+        keys: `HashedKeys` or `VocabularyKeys`, for a table that takes raw ids. Its features share
+            those keys. By default it takes row numbers.
+        max_length: with `mode=None`, the L for ragged bags. A shorter bag is followed by zeros, and
+            a longer one keeps its first L ids. Ids `[B, L]` keep the length that they have.
 
     Examples:
         >>> import jax_embag as je
@@ -96,12 +107,25 @@ class TableSpec:
 
     num_embeddings: int
     features: int
-    mode: str = "sum"
+    mode: str | None = "sum"
     feature_names: Sequence[str] | None = None
+    _: dataclasses.KW_ONLY
+    keys: Keys = None
+    max_length: int | None = None
 
     def __post_init__(self) -> None:
         rows, width = table_shape(self.num_embeddings, self.features)
-        choice(self.mode, "mode", MODES)
+        check_keys(self.keys, rows)
+        length = self.max_length
+        if self.mode is not None:
+            choice(self.mode, "mode", MODES)
+            if length is not None:
+                raise ValueError(
+                    f"max_length is for mode=None, but the mode is {self.mode!r}. To cut the bags "
+                    "that are pooled, pass max_length to pack_features."
+                )
+        elif length is not None:
+            length = integer(length, "max_length", least=1, most=MAX_IDS)
         names = self.feature_names
         if names is not None:
             names = tuple(names) if _is_list(names) else ()
@@ -110,11 +134,22 @@ class TableSpec:
                     "feature_names must be a list of one or more strings, or None, but got "
                     f"{self.feature_names!r}."
                 )
-        vars(self).update(num_embeddings=rows, features=width, feature_names=names)
+        vars(self).update(
+            num_embeddings=rows, features=width, feature_names=names, max_length=length
+        )
 
 
 def shapes_of(tables: Mapping[str, TableSpec]) -> dict[str, Shape]:
     return {name: (spec.num_embeddings, spec.features) for name, spec in tables.items()}
+
+
+def check_padding(tables: Mapping[str, TableSpec], padding_idx: int | None) -> None:
+    keyed = (name for name, spec in tables.items() if spec.keys is not None)
+    if padding_idx is not None and (name := next(keyed, None)) is not None:
+        raise ValueError(
+            f"padding_idx names a row of every table, but the table {name!r} has keys, and any of "
+            "them may get that row. Pad with nulls, which pack_features leaves out."
+        )
 
 
 def tables_of_features(tables: Mapping[str, TableSpec]) -> dict[str, str]:

@@ -12,7 +12,8 @@ from jax_embag._base.types import AnyArray, Array
 from jax_embag._formats.quantized import QuantizedTable
 from jax_embag._formats.stack_names import stack_name, without_digest
 from jax_embag._formats.table_input import TableInput, as_looked_up
-from jax_embag._layers.specs import Shape
+from jax_embag._layers.key_specs import for_digest
+from jax_embag._layers.specs import Shape, TableSpec
 from jax_embag._ops.feature_lookup import Place
 from jax_embag._primitives.stack_tables import stack_tables
 from jax_embag._sharding import mesh as meshes
@@ -24,8 +25,8 @@ _HEIGHT_MULTIPLE = 128
 _HUGE_PAGE_BYTES = 4 << 20
 
 OTHER_TABLES = (
-    "A stack's name stands for the names and heights of its tables. Move a checkpoint of other "
-    "tables, or one whose stacks have no digest, into new parameters with migrate_tables."
+    "A stack's name stands for the names, heights and keys of its tables. Move a checkpoint of "
+    "other tables, or one whose stacks have no digest, into new parameters with migrate_tables."
 )
 
 
@@ -38,15 +39,16 @@ class Stacks:
         shapes: each stack's shape.
     """
 
-    def __init__(self, tables: Mapping[str, Shape]) -> None:
+    def __init__(self, tables: Mapping[str, TableSpec]) -> None:
         by_width: dict[int, dict[str, int]] = {}
-        for name, (height, width) in sorted(tables.items()):
-            by_width.setdefault(width, {})[name] = height
+        for name, spec in sorted(tables.items()):
+            by_width.setdefault(spec.features, {})[name] = spec.num_embeddings
+        keys = {name: for_digest(spec.keys) for name, spec in tables.items()}
         self.places: dict[str, Place] = {}
         self.members: dict[str, list[str]] = {}
         self.shapes: dict[str, Shape] = {}
         for width, heights in by_width.items():
-            parameter, used = stack_name(width, heights), 0
+            parameter, used = stack_name(width, heights, keys), 0
             for name, height in heights.items():
                 self.places[name] = Place(parameter, used, height)
                 used += height

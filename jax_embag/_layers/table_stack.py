@@ -5,10 +5,12 @@ from typing import Any, Literal, overload
 
 from jax_embag._base.types import Array
 from jax_embag._formats.table_input import TableInput
-from jax_embag._layers import specs
+from jax_embag._layers import collection, specs
+from jax_embag._layers.collection import Vocabularies
 from jax_embag._layers.specs import TableSpec
 from jax_embag._layers.stack_layout import Stacks
-from jax_embag._ops.feature_lookup import Features, Pooled, look_up_features
+from jax_embag._ops.feature_lookup import Features, Pooled
+from jax_embag._raw.vocabulary import Vocabulary
 
 
 class TableStack:
@@ -16,8 +18,8 @@ class TableStack:
 
     It describes the tables and holds no array. It hashes, so it can be a static argument of `jit`.
     The array for width D is named `embedding_stack_D_<digest>`, where the digest stands for the
-    names and heights of its tables. They lie in the order of their sorted names, and rows of zeros
-    make the array's height a multiple of 128.
+    names, heights and keys of its tables. They lie in the order of their sorted names, and rows of
+    zeros make the array's height a multiple of 128.
 
     Args:
         tables: `{name: TableSpec}`.
@@ -35,9 +37,9 @@ class TableStack:
     """
 
     def __init__(self, tables: Mapping[str, TableSpec]) -> None:
-        self._owners = specs.tables_of_features(tables)
+        specs.tables_of_features(tables)
         self._tables = dict(sorted(tables.items()))
-        self._stacks = Stacks(specs.shapes_of(tables))
+        self._stacks = Stacks(tables)
 
     def stack(self, tables: Mapping[str, TableInput]) -> dict[str, Array]:
         """Copies `{table name: array}` into `{parameter name: array}`.
@@ -57,6 +59,33 @@ class TableStack:
             raise ValueError(f"There is no table {table!r}; the tables are {list(self._tables)}.")
         return self._stacks.places[table][:2]
 
+    def vocabularies(self) -> dict[str, Vocabulary]:
+        """An empty `Vocabulary` for each table that has `VocabularyKeys`, by the table's name."""
+        return collection.empty_vocabularies(self._tables)
+
+    def insert(
+        self, vocabularies: Vocabularies, raw: Features
+    ) -> tuple[dict[str, Vocabulary], dict[str, Array]]:
+        """Gives rows to the batch's new keys. Under `jit`, donate the vocabularies.
+
+        Args:
+            vocabularies: what `vocabularies` gave, or an earlier `insert`.
+            raw: a `KeyedBags` or a dict of raw ids.
+
+        Returns:
+            The new vocabularies, and `{parameter: new rows}` for `optim.reset_rows`. Each vector
+            holds the stack's rows that got a new key, and then -1.
+
+        Examples:
+            >>> import jax_embag as je
+            >>> stack = je.TableStack({"user": je.TableSpec(3, 1, keys=je.VocabularyKeys())})
+            >>> raw = je.pack_features({"user": ["ada", "bo", "ada"]}, raw=True)
+            >>> vocabularies, new_rows = stack.insert(stack.vocabularies(), raw)
+            >>> print(*new_rows.values())
+            [ 0  1 -1]
+        """
+        return collection.insert(self._stacks.places, self._tables, vocabularies, raw)
+
     @overload
     def lookup(
         self,
@@ -64,6 +93,7 @@ class TableStack:
         features: Features,
         *,
         concatenate: Literal[False] = False,
+        vocabularies: Vocabularies | None = None,
         **options: Any,
     ) -> dict[str, Array]: ...
 
@@ -74,6 +104,7 @@ class TableStack:
         features: Features,
         *,
         concatenate: Literal[True],
+        vocabularies: Vocabularies | None = None,
         **options: Any,
     ) -> Array: ...
 
@@ -84,6 +115,7 @@ class TableStack:
         features: Features,
         *,
         concatenate: bool,
+        vocabularies: Vocabularies | None = None,
         **options: Any,
     ) -> Pooled: ...
 
@@ -93,29 +125,31 @@ class TableStack:
         features: Features,
         *,
         concatenate: bool = False,
+        vocabularies: Vocabularies | None = None,
         **options: Any,
     ) -> Pooled:
         """Pools each given feature in its table.
 
         Args:
             params: what `stack` gave. It may have other entries too.
-            features: `{feature: Bags or ids [B, L]}`, or a `KeyedBags`.
+            features: `{feature: Bags or ids [B, L]}`, or a `KeyedBags`. The ids of a table with
+                keys are raw ids, and those of the others may be.
             concatenate: whether to put the features side by side, in sorted order.
+            vocabularies: those of the tables that have `VocabularyKeys`. They do not change.
             options: `embedding_bag`'s, from `padding_idx` on. They hold for every table.
 
         Returns:
-            `{feature: [B, D]}`, or with `concatenate` one array of `[B, sum of the widths]`.
+            `{feature: [B, D]}`, or with `concatenate` one array of `[B, sum of the widths]`. A
+            feature that is not pooled gives `[B, L, D]`, or L · D of those columns.
         """
         if unknown := [name for name in options if name not in specs.LOOKUP_OPTIONS]:
             raise TypeError(
                 f"lookup has no options {unknown}, only {list(specs.LOOKUP_OPTIONS)}. A table's "
                 "mode is in its TableSpec, and weights are in the bags."
             )
-        places = self._stacks.places
-        tables = {x: (places[name], self._tables[name].mode) for x, name in self._owners.items()}
-        stacks = self._stacks.checked(params)
-        return look_up_features(
-            stacks, tables, features, concatenate=concatenate, stacked=True, **options
+        layout = self._stacks.checked(params), self._stacks.places, self._tables
+        return collection.look_up(
+            *layout, vocabularies, features, concatenate=concatenate, stacked=True, **options
         )
 
     def __eq__(self, other: object) -> bool:

@@ -9,8 +9,7 @@ import numpy as np
 
 from jax_embag._base.norms import norm_scales
 from jax_embag._base.types import Array, DType
-from jax_embag._formats.bag_csr import BagCSR, kernel_ids
-from jax_embag._formats.bags import saturated_int32
+from jax_embag._formats.bag_csr import BagCSR, kernel_ids, saturated_int32
 from jax_embag._primitives import id_statistics
 from jax_embag._primitives.check_ids import reporting_bad_ids
 from jax_embag._primitives.guard import guarded

@@ -19,7 +19,7 @@ from jax_embag._base.limits import check_limits
 from jax_embag._base.promotion import accumulation_dtype, common_type
 from jax_embag._base.types import Array, DType, Shape
 from jax_embag._formats.bag_csr import NO_ROW, BagCSR, kernel_ids
-from jax_embag._ops import bag_setup
+from jax_embag._ops import bag_setup, sequence_lookup
 from jax_embag._ops.embedding_bag import BagArrays, pool_by_mode
 from jax_embag._primitives.join_columns import fits_kernels, join_columns
 from jax_embag._primitives.join_features import (
@@ -42,6 +42,7 @@ class FeatureLookup(NamedTuple):
     height: int
     options: Options
     dtype: DType  # of the result
+    length: int | None = None  # of each sequence, if the feature is not pooled
 
     def as_feature(self) -> Feature:
         padding = NONE if self.options.padding is None else self.options.padding
@@ -65,7 +66,7 @@ class Source(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Unpooled:
+class PendingSum:
     """A weighted sum that is left to `concatenate`, which can pool it straight into its columns."""
 
     bags: BagCSR
@@ -85,7 +86,7 @@ class Unpooled:
 class Group:
     """The pooled rows of some features, side by side, and the positions of those features."""
 
-    rows: Array | Unpooled
+    rows: Array | PendingSum
     members: tuple[int, ...] = jax.tree.static()
 
 
@@ -96,6 +97,10 @@ def pool_groups(
     groups = []
     for members in _grouped(lookups, sources):
         stack, _, samples, _ = sources[members[0]]
+        if lookups[members[0]].length is not None:
+            rows = _sequences(lookups[members[0]], sources[members[0]], side_by_side)
+            groups.append(Group(rows, (*members,)))
+            continue
         joined = _join_group([lookups[i] for i in members], [sources[i] for i in members])
         groups += pool_group(*joined, stack, samples, members, side_by_side)
     return groups
@@ -111,7 +116,7 @@ def pool_group(
     side_by_side: bool,
 ) -> list[Group]:
     """Pools the features' joined bags, with the options and the type of `lookup`."""
-    *_, options, dtype = lookup
+    options, dtype = lookup.options, lookup.dtype
     is_sum = options.mode != "max" and options.max_norm is None
     mesh = meshes.explicit_mesh(jax.tree.leaves([bags, weights, stack]))
     if side_by_side and is_sum and not mesh and not bags.in_parts:
@@ -119,15 +124,35 @@ def pool_group(
         bags, weights = bag_setup.as_weighted_sum(bags, weights, options.mode, wide)
         if options.scale_grad_by_freq:
             bags = bags.replace(gradient_scales=bag_setup.inverse_counts(bags, wide))
-        return [Group(Unpooled(bags, weights, samples, dtype, options.forward_mode), (*members,))]
+        return [Group(PendingSum(bags, weights, samples, dtype, options.forward_mode), (*members,))]
     pooled = pool_by_mode(bags, stack, weights, dtype, options)
     if len(members) == 1:
         return [Group(meshes.reshape_leading(pooled, samples, 1), (*members,))]
     pooled = meshes.reshape_leading(pooled, (*samples, len(members)), 1)
     if not side_by_side:
         return [*map(Group, jnp.unstack(pooled, axis=-2), [(i,) for i in members])]
-    pooled = meshes.reshard(pooled, meshes.explicit_mesh([pooled]), meshes.spec_of(pooled)[:-2])
-    return [Group(pooled.reshape(*samples, len(members) * stack.shape[1]), (*members,))]
+    return [Group(_side_by_side(pooled), (*members,))]
+
+
+def _side_by_side(rows: Array) -> Array:
+    """Merges the last two axes."""
+    rows = meshes.reshard(rows, meshes.explicit_mesh([rows]), meshes.spec_of(rows)[:-2])
+    return rows.reshape(*rows.shape[:-2], math.prod(rows.shape[-2:]))
+
+
+def _sequences(lookup: FeatureLookup, source: Source, side_by_side: bool) -> Array:
+    """The rows of an unpooled feature: `[B, L, D]`, or with `side_by_side` `[B, L * D]`."""
+    stack, arrays, samples, first_bag = source
+    assert lookup.length is not None
+    (arrays,), first = _alike([arrays], stack, lookup.dtype), first_bag or 0
+    bags = slice(first, first + math.prod(samples) // (_num_parts(arrays) or 1))
+    ids, _, weights = sequence_lookup.single_rows(
+        arrays, bags, lookup.length, lookup.as_feature(), lookup.options.nan_on_bad_id
+    )
+    singles = BagCSR(ids=ids, num_rows=stack.shape[0], padding=NO_ROW, nan_on_bad_id=True)
+    rows = pool_by_mode(singles, stack, weights, lookup.dtype, lookup.options)
+    rows = meshes.reshape_leading(rows, (*samples, lookup.length), 1)
+    return _side_by_side(rows) if side_by_side else rows
 
 
 def _grouped(lookups: Sequence[FeatureLookup], sources: Sequence[Source]) -> Iterable[list[int]]:
@@ -138,7 +163,8 @@ def _grouped(lookups: Sequence[FeatureLookup], sources: Sequence[Source]) -> Ite
         options = dataclasses.replace(lookup.options, padding=None)
         parts = _num_parts(arrays), meshes.spec_of(arrays.ids)[0]
         weights = None if arrays.weights is None else accumulation_dtype(arrays.weights.dtype)
-        kind = id(stack), options, lookup.dtype, samples, parts, weights
+        alone = None if lookup.length is None else i  # A feature that is not pooled joins no other.
+        kind = id(stack), options, lookup.dtype, samples, parts, weights, alone
         # For `scale_grad_by_freq`, `_join_group` gives each feature a separate range of ids. A new
         # group starts once those ranges no longer fit the ids' type.
         number, rows = latest.get(kind, (0, 0))
@@ -153,7 +179,7 @@ def _join_group(
     lookups: list[FeatureLookup], sources: list[Source]
 ) -> tuple[BagCSR, Array | None, FeatureLookup]:
     """Returns the features' bags as one batch, its weights, and how it remains to be pooled."""
-    *_, options, dtype = lookups[0]
+    options, dtype = lookups[0].options, lookups[0].dtype
     stack, _, _, first_bag = sources[0]
     arrays = _alike(
         [x.arrays for x in (sources if first_bag is None else sources[:1])], stack, dtype
@@ -287,13 +313,16 @@ def concatenate(groups: Sequence[Group], stacks: Sequence[Array]) -> Array:
 
     `stacks` has each group's stack. A group cannot hold it, since `jit` would return a copy.
     """
-    widths = [stack.shape[1] for stack in stacks]
+    widths = [
+        stack.shape[1] if isinstance(x.rows, PendingSum) else x.rows.shape[-1] // len(x.members)
+        for x, stack in zip(groups, stacks, strict=True)
+    ]
     group_of = {member: i for i, group in enumerate(groups) for member in group.members}
     # Features that are neighbours in both their group and the result are one block.
     runs = itertools.groupby(group_of[member] for member in sorted(group_of))
     blocks = tuple((i, widths[i] * len([*run])) for i, run in runs)
 
-    sums = [group.rows for group in groups if isinstance(group.rows, Unpooled)]
+    sums = [group.rows for group in groups if isinstance(group.rows, PendingSum)]
     if len(sums) == len(groups) > 1 and len({x.dtype for x in sums}) == 1 and 0 not in widths:
         first = sums[0]
         if fits_kernels(shape := (*first.samples, sum(width for _, width in blocks))):
@@ -304,7 +333,7 @@ def concatenate(groups: Sequence[Group], stacks: Sequence[Array]) -> Array:
             return pool_columns(*operands, **params).reshape(shape)
 
     parts = [
-        x.rows.pooled(stack, len(x.members)) if isinstance(x.rows, Unpooled) else x.rows
+        x.rows.pooled(stack, len(x.members)) if isinstance(x.rows, PendingSum) else x.rows
         for x, stack in zip(groups, stacks, strict=True)
     ]
     dtype, mesh = common_type({x.dtype for x in parts}), meshes.explicit_mesh(parts)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 from jax_embag._base.jit import always_jit
 from jax_embag._base.promotion import canonical
-from jax_embag._base.types import AnyArray, Array, ArrayInput, HostArray
+from jax_embag._base.types import AnyArray, Array, ArrayInput, DType, HostArray
 from jax_embag._formats.bag_csr import kernel_ids
 from jax_embag._formats.bags import Bags
-from jax_embag._formats.keyed_bags import KeyedBags
+from jax_embag._formats.keyed_bags import KeyedBags, bags_per_feature
 from jax_embag._ops import bag_setup, feature_groups
 from jax_embag._ops.embedding_bag import BagArrays, as_bag_csr, check_bags
 from jax_embag._ops.feature_groups import FeatureLookup, Group, Source
@@ -39,26 +39,57 @@ class Place(NamedTuple):
     height: int
 
 
+class FeatureTable(NamedTuple):
+    """The table that serves a feature.
+
+    Attributes:
+        mode: None if the feature is not pooled. Ragged bags then need `max_length`.
+        skips_height: whether an id that equals the table's height is padding. It stands for a key
+            without a row.
+    """
+
+    place: Place
+    mode: str | None
+    max_length: int | None
+    skips_height: bool
+
+
 class _Reader(NamedTuple):
     place: Place
     options: Options
+    table: FeatureTable
+
+    def lookup(self, dtype: DType, ids: AnyArray | None = None) -> FeatureLookup:
+        """The feature's lookup. `ids` are its `[B, L]`, or None for ragged bags."""
+        length = self.table.max_length if ids is None else ids.shape[-1]
+        if self.table.mode is None and length is None:
+            raise ValueError(
+                "its table is not pooled, so ragged bags need a length to be padded to. Give the "
+                "TableSpec a max_length, or pass ids [B, L]."
+            )
+        length = None if self.table.mode else length
+        return FeatureLookup(*self.place[1:], self.options, dtype, length)
 
 
 def look_up_features(
     params: Mapping[str, AnyArray],
-    tables: Mapping[str, tuple[Place, str]],
+    tables: Mapping[str, FeatureTable],
     features: Features,
     *,
     concatenate: bool,
     stacked: bool,
     **options: Any,
 ) -> Pooled:
-    """Pools each feature. `tables` maps each known feature to its table's place and mode."""
+    """Pools each feature. `tables` has an entry for each, in the order of the features."""
     concatenate, readers = flag(concatenate, "concatenate"), {}
-    for name in _feature_names(features, tables):
-        place, mode = tables[name]
+    for name, table in tables.items():
+        place = table.place
         with naming_feature(name):
-            readers[name] = _Reader(place, check_options(place.height, mode=mode, **options))
+            checked = check_options(place.height, mode=table.mode or "sum", **options)
+        if table.skips_height:  # The padding row is never read, so it need not exist.
+            checked = dataclasses.replace(checked, padding=place.height)
+            place = place._replace(height=place.height + 1)
+        readers[name] = _Reader(place, checked, table)
     pool = _pool_keyed if isinstance(features, KeyedBags) else _pool_dict
     groups = pool(params, readers, cast(Any, features), concatenate, stacked)
     if concatenate:
@@ -69,7 +100,8 @@ def look_up_features(
     return {name: by_position[positions[name]] for name in readers}
 
 
-def _feature_names(features: Features, known: Mapping[str, object]) -> Sequence[str]:
+def feature_names(features: Features, known: Mapping[str, object] | None) -> Sequence[str]:
+    """The names in the batch. Each must be among `known`, if that is given."""
     if not isinstance(features, Mapping | KeyedBags):
         raise TypeError(
             "features must be a dict of Bags or ids, or a KeyedBags, but got "
@@ -77,7 +109,7 @@ def _feature_names(features: Features, known: Mapping[str, object]) -> Sequence[
         )
     names = features.names if isinstance(features, KeyedBags) else list(features)
     for name in names:
-        if name not in known:
+        if known is not None and name not in known:
             raise ValueError(
                 f"No table serves the feature {name!r}; the features are {list(known)}. "
                 "Add it to a TableSpec's feature_names, or leave it out."
@@ -112,11 +144,14 @@ def _pool_dict(
     Outside `jit`, a feature whose shape changes then recompiles only the call that it is in.
     """
     arrays, lookups = {}, {}
-    for name, ((parameter, first_row, height), options) in readers.items():
+    for name, reader in readers.items():
+        (parameter, _, height), options, _ = reader
         with naming_feature(name):
             bags = _as_feature(features[name])
             arrays[name], dtype = check_bags(height, params[parameter].dtype, options, bags)
-        lookups[name] = FeatureLookup(first_row, height, options, dtype)
+            lookups[name] = reader.lookup(
+                dtype, None if isinstance(bags, Bags) else arrays[name].ids
+            )
     if concatenate:
         _require_one_batch(arrays)
 
@@ -134,12 +169,13 @@ def _pool_dict(
 def _pool_in_stack(
     stack: Array, arrays: list[BagArrays], lookups: Sequence[FeatureLookup], concatenate: bool
 ) -> list[Group]:
-    _, height, options, _ = lookups[0]
-    if len(lookups) == 1 and height == stack.shape[0]:  # There is nothing to join or to renumber.
+    first_row, height, options, _, length = lookups[0]
+    # Here there is nothing to join or to renumber.
+    if len(lookups) == 1 and (first_row, height, length) == (0, stack.shape[0], None):
         alone = *as_bag_csr(arrays[0], height, options), lookups[0], stack, arrays[0].samples
         return feature_groups.pool_group(*alone, [0], concatenate)
     sources = []
-    for bags, (_, height, options, _) in zip(arrays, lookups, strict=True):
+    for bags, (_, height, options, *_) in zip(arrays, lookups, strict=True):
         ids, offsets = bag_setup.as_kernels_take(bags.ids, bags.offsets)
         ids = bag_setup.make_bags(ids, offsets, height, options).ids
         sources.append(Source(stack, BagArrays(ids, offsets, bags.weights), bags.samples))
@@ -164,20 +200,14 @@ def _pool_keyed(
     stacked: bool,
 ) -> list[Group]:
     """Checks the batch as a whole, and then each feature's ids against that feature's table."""
-    params = {place.parameter: params[place.parameter] for place, _ in readers.values()}
-    place, options = next(iter(readers.values()))
+    params = {place.parameter: params[place.parameter] for place, *_ in readers.values()}
+    place, options, _ = next(iter(readers.values()))
     unbounded = dataclasses.replace(options, mode="sum", nan_on_bad_id=False)
     # Integer weights are converted to the type in which the widest table is summed.
     types = sorted({x.dtype for x in params.values()}, key=lambda dtype: dtype.itemsize)
     checked = {dtype: check_bags(place.height, dtype, unbounded, keyed.bags) for dtype in types}
     arrays = checked[types[-1]][0]
-    samples, extra = divmod(arrays.offsets.shape[-1] - 1, len(readers))
-    if extra:
-        raise ValueError(
-            f"The KeyedBags has {arrays.offsets.shape[-1] - 1} bags"
-            f"{' in each part' if arrays.offsets.ndim > 1 else ''}, which its {len(readers)} "
-            "features cannot share equally. Give each feature a bag for every sample."
-        )
+    samples = bags_per_feature(keyed)
 
     def check_features(ids: HostArray | None, offsets: HostArray | None) -> None:
         if options.nan_on_bad_id and ids is not None and offsets is not None:
@@ -190,11 +220,13 @@ def _pool_keyed(
     if not stacked:
         _warn_if_slow(len(params), arrays.ids.size)
     lookups = []
-    for name, ((parameter, first_row, height), options) in readers.items():
+    for name, reader in readers.items():
+        parameter, options = reader.place.parameter, reader.options
         stored = params[parameter].dtype
         unweighted = canonical(stored) if options.out_dtype is None else options.out_dtype
         dtype = unweighted if options.mode == "max" else checked[stored][1]
-        lookups.append((name, parameter, FeatureLookup(first_row, height, options, dtype)))
+        with naming_feature(name):
+            lookups.append((name, parameter, reader.lookup(dtype)))
     return _pool_all_stacks(params, arrays, tuple(lookups), concatenate)
 
 
@@ -225,5 +257,5 @@ def _warn_if_slow(tables: int, capacity: int) -> None:
         warnings.warn(
             f"Each of the {tables} separate tables needs room for all {capacity} ids of the "
             "KeyedBags, which is slow. Make the layer with stacked=True, or pass a dict of Bags.",
-            stacklevel=5,
+            stacklevel=6,
         )

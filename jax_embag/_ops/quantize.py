@@ -20,6 +20,8 @@ from jax_embag._formats.quantized import (
 )
 from jax_embag._formats.table_input import ALIGNMENT
 from jax_embag._ops.refine_scales import fit_grid
+from jax_embag._primitives.kernel import Kernel, Result
+from jax_embag._sharding import mesh as meshes
 from jax_embag._validation.arrays import as_table, is_traced
 from jax_embag._validation.scalars import flag
 
@@ -28,7 +30,8 @@ def quantize(table: ArrayInput, bits: int = 8, *, refine: bool = True) -> Quanti
     """Stores each element in 8, 4 or 2 bits, with a scale and an offset for each row.
 
     It runs on the host. Beyond its result it needs only a few megabytes, also for a table that is a
-    memory-mapped file. The result is on the table's devices, with its rows sharded alike.
+    memory-mapped file. The result is on the table's devices, with its rows sharded alike. Under
+    `jax.eval_shape` it gives the result's shape, as a target to restore a checkpoint into.
 
     Args:
         table: `[V, D]` floats, of any width.
@@ -50,7 +53,8 @@ def quantize(table: ArrayInput, bits: int = 8, *, refine: bool = True) -> Quanti
     if isinstance(table, QuantizedTable):
         raise TypeError(f"table is already quantized, at {table.bits} bits. Start from its floats.")
     if is_traced(table):
-        raise TypeError("table is traced, but quantize runs on the host. Call it outside jit.")
+        floats = as_table(table)
+        return QuantizedTable(_only_the_shape(floats, bits=bits), bits, floats.shape[1])
     # A PyTorch tensor is converted block by block, because converting it copies it.
     is_tensor = hasattr(table, "detach") and getattr(table, "ndim", 0) == 2
     source: Any = table if is_tensor else as_table(table)
@@ -60,6 +64,22 @@ def quantize(table: ArrayInput, bits: int = 8, *, refine: bool = True) -> Quanti
         else:
             packed = jax.device_put(_packed(source, 0, bits, refine))
     return QuantizedTable(packed, bits, source.shape[1])
+
+
+class _OnlyTheShape(Kernel[Array]):
+    """Stands for the bytes of a traced table. It has their shape, and refuses to be compiled."""
+
+    has_native = False
+
+    def result_types(self, table: Array, *, bits: int) -> list[Result]:
+        shape = table.shape[0], row_bytes(table.shape[1], bits)
+        return [Result(shape, np.dtype(np.uint8), meshes.spec_of(table)[:1])]
+
+    def reference(self, table: Array, *, bits: int) -> Array:
+        raise TypeError("table is traced, but quantize runs on the host. Call it outside jit.")
+
+
+_only_the_shape = _OnlyTheShape("quantize")
 
 
 def _packed_shards(source: Array, bits: int, refine: bool) -> Array:

@@ -78,10 +78,26 @@ class VocabularyArrays(NamedTuple):
         )
 
 
-class _InsertKeys(Kernel[Arrays]):
-    """Inserts the first `used` keys of `raw [N, 2]`. Returns the state, `rows` and `new_rows`."""
+class Insertion(Kernel[Arrays]):
+    """A kernel that changes a vocabulary."""
 
     multiple_results = cpu_only = True
+
+    def partition(self, run: Function, layout: Layout, *operands: Any, **params: Any) -> Arrays:
+        """Every device inserts all the keys into its copy of the vocabulary."""
+        specs = [()] * len(operands), [()] * len(self.result_types(*operands, **params))
+        return meshes.map_shards(functools.partial(run, **params), layout.mesh, operands, *specs)
+
+    def native(self, call: Call, *operands: Any, min_count: int, **params: Any) -> Arrays:
+        """All the operands after the first two change in place."""
+        arrays = jax.tree.leaves(operands)
+        call = call._replace(squeezed=frozenset())  # Its handler takes no extra axis.
+        in_place = range(2, len(arrays))
+        return call(*arrays, in_place=in_place, min_count=np.uint32(min_count), **params)
+
+
+class _InsertKeys(Insertion):
+    """Inserts the first `used` keys of `raw [N, 2]`. Returns the state, `rows` and `new_rows`."""
 
     def result_types(
         self, raw: Array, _: Array, state: VocabularyArrays, **__: Any
@@ -107,18 +123,6 @@ class _InsertKeys(Kernel[Arrays]):
         state, new_rows = _give_rows(state, raw, hashed, admitted, in_use if evicts else None)
         rows = jnp.where((found < 0) & is_used, new_rows[first], found)
         return [*state, rows, new_rows]
-
-    def partition(self, run: Function, layout: Layout, *operands: Any, **params: Any) -> Arrays:
-        """Every device inserts all the keys into its copy of the vocabulary."""
-        specs = [()] * len(operands), [()] * len(self.result_types(*operands, **params))
-        return meshes.map_shards(functools.partial(run, **params), layout.mesh, operands, *specs)
-
-    def native(
-        self, call: Call, raw: Array, used: Array, state: VocabularyArrays, **params: Any
-    ) -> Arrays:
-        attributes = {"min_count": np.uint32(params["min_count"]), "evicts": params["evicts"]}
-        call = call._replace(squeezed=frozenset())  # Its handler takes no extra axis.
-        return call(raw, used, *state, in_place=range(2, 2 + len(state)), **attributes)
 
 
 insert_keys = _InsertKeys("insert_keys")

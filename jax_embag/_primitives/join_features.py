@@ -123,7 +123,7 @@ class _JoinFeatures(Kernel[Arrays]):
     def jvp(self, operands: Operands, tangents: Operands, **params: Any) -> PyTree:
         ids, offsets, features, _ = operands
         source = _plan(ids.size, offsets, features, **params).source
-        return self(*operands, **params), [None, None, _move(source, tangents[3])]
+        return self(*operands, **params), [None, None, move(source, tangents[3])]
 
     def native(
         self,
@@ -172,4 +172,4 @@ class _Move(Kernel[Array]):
 
 
 join_features = _JoinFeatures("join_features")
-_move = _Move("move")
+move = _Move("move")

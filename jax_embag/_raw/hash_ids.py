@@ -13,16 +13,14 @@ from jax_embag._base.hashing import Words
 from jax_embag._base.jit import always_jit
 from jax_embag._base.limits import check_limits
 from jax_embag._base.types import Array
-from jax_embag._formats import segments
 from jax_embag._formats.bags import Bags
-from jax_embag._formats.keyed_bags import KeyedBags
-from jax_embag._formats.raw_ids import RawIds
-from jax_embag._ops import bag_setup
+from jax_embag._formats.keyed_bags import KeyedBags, bags_per_feature
+from jax_embag._formats.raw_ids import RawIds, from_keys
 from jax_embag._raw import key_batches
 from jax_embag._raw.key_batches import Batch, Raw
 from jax_embag._validation.scalars import integer
 
-_MAX_ROWS = 2**31 - 1
+MAX_HASHED_ROWS = 2**31 - 1
 
 
 def hash_ids(
@@ -56,7 +54,7 @@ def hash_ids(
     seed = integer(seed, "seed") % 2**64
     heights = _heights(num_rows, raw)
     if not isinstance(raw, tuple):
-        return key_batches.with_rows(raw, _hash([key_batches.check(raw)], heights, seed))
+        return key_batches.with_rows(raw, hash_to_rows([key_batches.check(raw)], heights, (seed,)))
     if not raw or any(isinstance(x, Bags | KeyedBags) for x in raw):
         raise TypeError("A tuple must hold one or more RawIds, and no bags, to be crossed.")
     batches = [key_batches.check(x, f"raw[{i}]") for i, x in enumerate(raw)]
@@ -68,7 +66,7 @@ def hash_ids(
             f"The raw ids have the shapes {shapes}, which do not broadcast."
         ) from error
     check_limits(num_ids=math.prod(shape), context=", one for each combination")
-    return _hash(batches, heights, seed)
+    return hash_to_rows(batches, heights, (seed,))
 
 
 def _heights(num_rows: Any, raw: object) -> tuple[int, ...]:
@@ -77,22 +75,20 @@ def _heights(num_rows: Any, raw: object) -> tuple[int, ...]:
     if isinstance(num_rows, Mapping) and isinstance(raw, KeyedBags):
         if missing := [name for name in raw.names if name not in num_rows]:
             raise ValueError(f"num_rows lacks the features {missing}.")
-        if (raw.bags.offsets.shape[-1] - 1) % len(raw.names):
-            raise ValueError("The KeyedBags must have a bag for each of its features and samples.")
+        bags_per_feature(raw)
         named = {f"num_rows[{name!r}]": num_rows[name] for name in raw.names}
-    return tuple(integer(height, name, least=1, most=_MAX_ROWS) for name, height in named.items())
+    return tuple(
+        integer(height, name, least=1, most=MAX_HASHED_ROWS) for name, height in named.items()
+    )
 
 
 @always_jit(1, 2)
-def _hash(batches: list[Batch], heights: tuple[int, ...], seed: int) -> Array:
-    state = hashing.mix(Words.constant(seed + hashing.GOLDEN))
+def hash_to_rows(batches: list[Batch], heights: tuple[int, ...], seeds: tuple[int, ...]) -> Array:
+    """Hashes a cross of batches. `heights` and `seeds` have one entry, or one for each feature."""
+    starts = from_keys(np.array([(x + hashing.GOLDEN) % 2**64 for x in seeds], np.uint64))
+    state = Words(*map(batches[0].by_feature, hashing.mix(Words.of(starts.words))))
     for batch in batches:
         with jax.numpy_rank_promotion("allow"):
             state = hashing.mix(state.xor(Words.of(batch.words)))
-    limits = jnp.asarray(np.array(heights, np.uint32))
-    if len(heights) == 1:
-        return hashing.below(state, limits[0]).astype(np.int32)
-    _, offsets = bag_setup.as_kernels_take(state.low, jnp.asarray(batches[0].offsets))
-    assert offsets is not None
-    features = segments.feature_ids(offsets, state.low.shape[-1], len(heights))
-    return hashing.below(state, segments.take(limits, features)).astype(np.int32)
+    limits = batches[0].by_feature(np.array(heights, np.uint32))
+    return hashing.below(state, limits).astype(np.int32)

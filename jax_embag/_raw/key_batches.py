@@ -1,20 +1,20 @@
 """Takes the keys out of `RawIds`, `Bags` or `KeyedBags`, and puts rows back in their place."""
 
+import math
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_embag._base.limits import check_limits
 from jax_embag._base.types import AnyArray, Array
+from jax_embag._formats import segments
 from jax_embag._formats.bag_csr import BagCSR
-from jax_embag._formats.bags import Bags
+from jax_embag._formats.bags import Bags, checked_offsets
 from jax_embag._formats.keyed_bags import KeyedBags
 from jax_embag._formats.raw_ids import RawIds
 from jax_embag._ops import bag_setup
-from jax_embag._validation import bag_arguments, known_values
-from jax_embag._validation.arrays import as_integers, describe
+from jax_embag._validation.arrays import describe
 
 Raw: TypeAlias = RawIds | Bags | KeyedBags
 
@@ -25,12 +25,39 @@ class Batch(NamedTuple):
     words: AnyArray
     offsets: AnyArray | None = None
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.words.shape[:-1])
+
+    def by_feature(self, values: AnyArray) -> Array:
+        """Gives each key of a `KeyedBags` its feature's value. One value serves any batch."""
+        if len(values) == 1:
+            return jnp.asarray(values[0])
+        ids, offsets = self._ids_and_offsets()
+        features = segments.feature_ids(offsets, ids.shape[-1], len(values))
+        return segments.take(jnp.asarray(values), features)
+
+    def spans(self, num_features: int) -> Array:
+        """`[P, F, 2]`: where each feature starts and stops in each part. Bad offsets give 0."""
+        if self.offsets is None:
+            return jnp.array([[[0, self.size]]], np.int32)
+        ids, offsets = self._ids_and_offsets()
+        are_valid = BagCSR(ids=ids, offsets=offsets, num_rows=1).offsets_are_valid()
+        bags = (offsets.shape[-1] - 1) // num_features
+        edges = jnp.take(offsets, jnp.arange(num_features + 1) * bags, axis=-1, mode="clip")
+        edges = jnp.atleast_2d(jnp.where(are_valid[..., None], edges, 0))
+        return jnp.stack([edges[:, :-1], edges[:, 1:]], -1)
+
+    def _ids_and_offsets(self) -> tuple[Array, Any]:
+        """Zeros in the shape of the keys, and the offsets, both as the kernels take them."""
+        ids = jnp.zeros_like(jnp.asarray(self.words)[..., 0], np.int32)
+        return bag_setup.as_kernels_take(ids, jnp.asarray(self.offsets))
+
     def used(self) -> Array:
         """Marks the keys that belong to a bag. If the offsets are bad, no key is marked."""
-        ids = jnp.zeros_like(jnp.asarray(self.words)[..., 0], np.int32)
         if self.offsets is None:
-            return ids == 0
-        ids, offsets = bag_setup.as_kernels_take(ids, jnp.asarray(self.offsets))
+            return jnp.ones_like(jnp.asarray(self.words)[..., 0], bool)
+        ids, offsets = self._ids_and_offsets()
         return BagCSR(ids=ids, offsets=offsets, num_rows=1).valid_mask()
 
 
@@ -49,12 +76,7 @@ def check(raw: Raw, name: str = "raw") -> Batch:
             "raw_ids, and do not convert or reshape its leaf."
         )
     check_limits(num_ids=keys.size)
-    if not isinstance(bags, Bags):
-        return Batch(keys.words)
-    offsets = as_integers(bags.offsets, "offsets")
-    bag_arguments.check_shapes(jax.ShapeDtypeStruct(keys.shape, np.uint64), offsets, True)
-    bag_arguments.in_each_part(lambda x: known_values.check_offsets(x, keys.shape[-1]), offsets)
-    return Batch(keys.words, offsets)
+    return Batch(keys.words, checked_offsets(bags) if isinstance(bags, Bags) else None)
 
 
 def with_rows(raw: Raw, rows: Array) -> Any:

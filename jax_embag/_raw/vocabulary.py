@@ -58,9 +58,7 @@ class Vocabulary:
                 unused. With None, it gives new keys -1.
         """
         num_rows = integer(num_rows, "num_rows", least=1, most=MAX_VOCABULARY_ROWS)
-        min_count = integer(min_count, "min_count", least=1, most=MAX_COUNT)
-        if not (evict is None or (isinstance(evict, str) and evict == "lru")):
-            raise ValueError(f"evict must be 'lru' or None, but got {evict!r}.")
+        min_count, evict = checked_options(min_count, evict)
         return cls(VocabularyArrays.empty(num_rows, min_count), min_count, evict)
 
     @classmethod
@@ -167,6 +165,12 @@ class Vocabulary:
 jax.export.register_namedtuple_serialization(
     VocabularyArrays, serialized_name="jax_embag.VocabularyArrays"
 )
+
+
+def checked_options(min_count: int, evict: str | None) -> tuple[int, str | None]:
+    if not (evict is None or (isinstance(evict, str) and evict == "lru")):
+        raise ValueError(f"evict must be 'lru' or None, but got {evict!r}.")
+    return integer(min_count, "min_count", least=1, most=MAX_COUNT), evict and "lru"
 
 
 @functools.cache

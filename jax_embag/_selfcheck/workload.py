@@ -64,6 +64,10 @@ def run(dtype: DType, width: int) -> None:
     # The second insertion finds the vocabulary full, and evicts.
     vocabulary, *_ = je.Vocabulary.empty(150, min_count=2).insert(je.raw_ids(ids[:750]))
     vocabulary.insert(je.raw_ids(ids[750:]))[0].lookup(je.raw_ids(ids))
+    keyed = je.TableStack(dict.fromkeys("ab", je.TableSpec(150, width, keys=je.VocabularyKeys())))
+    raw = je.pack_features({"a": fixed[:40], "b": fixed[40:80]}, raw=True)
+    vocabularies, _ = keyed.insert(keyed.vocabularies(), raw)
+    keyed.lookup(keyed.stack(dict.fromkeys("ab", table[:150])), raw, vocabularies=vocabularies)
 
 
 def _train(table: Array, lookup: PyTree, rules: Sequence[StepRule]) -> None:

@@ -57,7 +57,7 @@ def as_array(value: object, name: str) -> AnyArray:
     if array.dtype == object and array.ndim == 0 and type(value) is not int:
         hint = " Pass its weight." if hasattr(value, "weight") else ""
         if hasattr(value, "offsets"):
-            hint = " Only embedding_bag takes Bags, as indices; if swapped, the table comes first."
+            hint = " Bags stand only for a lookup's indices; if swapped, the table comes first."
         raise TypeError(f"{name} must be an array or a list, but got {type(value).__name__}.{hint}")
     return array
 

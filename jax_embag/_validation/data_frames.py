@@ -2,19 +2,22 @@
 
 `np.asarray` cannot do that. It turns integers beside a null into floats, gives a null in a chunked
 dictionary another entry's value, and pads Polars' strings to one length, which drops a closing NUL.
-None of the three libraries is a dependency, and Polars is read without pyarrow.
+So each column is read through Arrow. pyarrow is imported only once a column is met.
 """
 
 import contextlib
 import operator
 import sys
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from jax_embag._base.limits import check_limits
 from jax_embag._base.types import HostArray
 from jax_embag._validation import python_objects
+
+# An Arrow array of strings or bytes, without nulls. It may be chunked, and may be a dictionary.
+Strings: TypeAlias = Any
 
 
 def _is(value: object, library: str, *classes: str) -> bool:
@@ -23,7 +26,7 @@ def _is(value: object, library: str, *classes: str) -> bool:
     return module is not None and isinstance(value, operator.attrgetter(*classes)(module))
 
 
-def _is_arrow(value: object) -> bool:
+def is_arrow(value: object) -> bool:
     return _is(value, "pyarrow", "Array", "ChunkedArray")
 
 
@@ -32,7 +35,7 @@ def is_pandas(value: object) -> bool:
 
 
 def is_column(value: object) -> bool:
-    return _is_arrow(value) or is_pandas(value) or _is(value, "polars", "Series")
+    return is_arrow(value) or is_pandas(value) or _is(value, "polars", "Series")
 
 
 def named_columns(frame: Any) -> list[tuple[str, Any]] | None:
@@ -44,72 +47,67 @@ def named_columns(frame: Any) -> list[tuple[str, Any]] | None:
     return list(frame.items()) if _is(frame, "pandas", "DataFrame") else None
 
 
-def split_lists(column: Any) -> tuple[Any, HostArray] | None:
-    """Splits a column of lists into a flat column and lengths. Other columns give None.
+def to_arrow(column: Any) -> Any:
+    """Returns a column in Arrow, or as a NumPy array of objects if Arrow has no type for it.
 
-    `[[4, 1], [], [3]]` gives the column `[4, 1, 3]` and the lengths `[2, 0, 1]`.
+    Python objects are never given to Arrow. From pandas it would guess one type for all of them,
+    and from Polars it would get their addresses.
     """
-    column = _decoded(column)
-    if _is_arrow(column):
-        return _split_arrow_lists(column)
-    if is_pandas(column) or (kind := column.dtype.base_type().__name__) not in ("Array", "List"):
-        return None
-    lists = column.arr.to_list() if kind == "Array" else column
-    lengths = lists.list.len().fill_null(0).to_numpy().astype(np.int64)
-    check_limits(num_ids=int(lengths.sum()))
-    return lists.filter(lengths > 0).explode(), lengths  # An empty list could explode to a null.
+    import pyarrow as pa
 
-
-def read(column: Any) -> tuple[HostArray, HostArray | None]:
-    """Returns the values that are not null, and a mask of their places (None without nulls).
-
-    `[4, null, 3]` gives `[4, 3]` and `[True, False, True]`. Values that NumPy has no type for come
-    as Python objects, and nulls may remain among those.
-    """
-    column = _decoded(column)
-    if _is_arrow(column):
-        return _read_arrow(column)
-    return _read_pandas(column) if is_pandas(column) else _read_polars(column)
-
-
-def to_array(column: Any) -> HostArray:
-    """The column as an array, with None for each null. Polars' type Array gives further axes."""
-    has_axes = _is(column, "polars", "Series") and hasattr(column.dtype, "shape")
-    if has_axes and not column.null_count():
-        return to_array(column.reshape((-1,))).reshape(len(column), *column.dtype.shape)
-    return with_nones(*read(column))
-
-
-def with_nones(values: HostArray, present: HostArray | None) -> HostArray:
-    """Undoes `read`: returns an array of objects with None for each null, if there are any."""
-    if present is None:
-        return values
-    array = np.full(len(present), None)
-    array[present] = python_objects.as_objects(values)
-    return array
+    check_limits(num_ids=len(column))
+    if is_arrow(column):
+        return _decoded(column)
+    with contextlib.suppress(pa.ArrowException, UnicodeEncodeError):
+        if not is_pandas(column):
+            if not column.dtype.is_object():
+                return _decoded(column.to_arrow())
+        elif getattr(column.dtype, "categories", column).dtype != object:
+            return _decoded(pa.array(column, from_pandas=True))
+    if is_pandas(column):
+        return python_objects.as_objects(np.asarray(column))
+    return python_objects.array_of(column.to_list())
 
 
 def _decoded(column: Any) -> Any:
-    """Unwraps an Arrow column from pandas, and undoes its encodings. Other columns are kept."""
-    if is_pandas(column) and hasattr(column.dtype, "pyarrow_dtype"):
-        column = getattr(column, "array", column).__arrow_array__()
-    if not _is_arrow(column):
-        return column
+    """Undoes an Arrow column's encodings, except that a dictionary of strings stays one."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    check_limits(num_ids=len(column))
+    kind = column.type
+    # Arrow cannot select from views of strings.
+    views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
     with contextlib.suppress(pa.ArrowNotImplementedError):  # `read` then gives Python objects.
-        if isinstance(column.type, pa.BaseExtensionType):
-            return _decoded(column.cast(column.type.storage_type))
-        if pa.types.is_dictionary(column.type):
-            return _decoded(column.cast(column.type.value_type))
-        if pa.types.is_run_end_encoded(column.type):
+        if isinstance(kind, pa.BaseExtensionType):
+            return _decoded(column.cast(kind.storage_type))
+        if pa.types.is_run_end_encoded(kind):
             return _decoded(pc.run_end_decode(column))
+        if kind in views:
+            return column.cast(views[kind])
+        if pa.types.is_dictionary(kind) and kind.value_type in views:
+            return _decoded(column.cast(pa.dictionary(kind.index_type, views[kind.value_type])))
+        if pa.types.is_dictionary(kind) and not _holds_strings(column):
+            return _decoded(column.cast(kind.value_type))
     return column
 
 
-def _split_arrow_lists(column: Any) -> tuple[Any, HostArray] | None:
+def _holds_strings(column: Any) -> bool:
+    import pyarrow as pa
+
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        kind = kind.value_type
+        if any(chunk.dictionary.null_count for chunk in getattr(column, "chunks", [column])):
+            return False  # The column's own count of nulls misses these.
+    plain = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
+    return kind in plain or pa.types.is_fixed_size_binary(kind)
+
+
+def split_lists(column: Any) -> tuple[Any, HostArray] | None:
+    """Splits an Arrow column of lists into a flat column and lengths. Other columns give None.
+
+    `[[4, 1], [], [3]]` gives the column `[4, 1, 3]` and the lengths `[2, 0, 1]`.
+    """
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -119,33 +117,40 @@ def _split_arrow_lists(column: Any) -> tuple[Any, HostArray] | None:
     lengths = lengths.fill_null(0) if lengths.null_count else lengths  # fill_null always copies.
     if not isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
         check_limits(num_ids=pc.sum(lengths, min_count=0).as_py())  # Views can repeat entries.
-    return pc.list_flatten(column), np.asarray(lengths)
+    return to_arrow(pc.list_flatten(column)), np.asarray(lengths)
 
 
-def _read_arrow(column: Any) -> tuple[HostArray, HostArray | None]:
+def read(column: Any) -> tuple[HostArray | Strings, HostArray | None]:
+    """Returns an Arrow column's values that are not null, and their mask (None without nulls).
+
+    `[4, null, 3]` gives `[4, 3]` and `[True, False, True]`. Strings stay in Arrow. Other values
+    that NumPy has no type for come as Python objects, and nulls may remain among those.
+    """
     import pyarrow as pa
 
-    kind = column.type
-    if kind.num_fields or pa.types.is_dictionary(kind) or pa.types.is_time(kind):
+    kind, is_text = column.type, _holds_strings(column)
+    if not is_text and (kind.num_fields or pa.types.is_dictionary(kind) or pa.types.is_time(kind)):
         return python_objects.array_of(column.to_pylist()), None
-    if not column.null_count:
-        return np.asarray(column), None
-    present = np.asarray(column.is_valid())
-    if pa.types.is_primitive(kind):
-        return np.asarray(column.drop_null()), present
-    return np.asarray(column)[present], present  # Arrow cannot drop the nulls of string views.
+    present = np.asarray(column.is_valid()) if column.null_count else None
+    values = column if present is None else column.drop_null()
+    return values if is_text else np.asarray(values), present
 
 
-def _read_pandas(column: Any) -> tuple[HostArray, HostArray | None]:
-    is_plain = isinstance(column.dtype, np.dtype) and column.dtype.kind != "f"
-    if is_plain or (present := ~np.asarray(column.isna())).all():
-        return np.asarray(column), None
-    return np.asarray(column[present]), present
+def to_array(column: Any) -> HostArray:
+    """The column as an array, with None for each null. Lists of a fixed size give further axes."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
 
-
-def _read_polars(column: Any) -> tuple[HostArray, HostArray | None]:
-    present = column.is_not_null().to_numpy() if column.null_count() else None
-    values, kind = column.drop_nulls(), column.dtype.base_type().__name__
-    if kind.startswith(("Boolean", "Float", "Int", "UInt")) and not kind.endswith("128"):
-        return values.to_numpy(), present
-    return python_objects.array_of(values.to_list()), present
+    if not is_arrow(column := to_arrow(column)):
+        return np.asarray(column)
+    if pa.types.is_fixed_size_list(column.type) and not column.null_count:
+        flat = to_array(pc.list_flatten(column))
+        return flat.reshape(len(column), column.type.list_size, *flat.shape[1:])
+    values, present = read(column)
+    if not isinstance(values, np.ndarray):
+        values = python_objects.array_of(values.to_pylist())
+    if present is None:
+        return values
+    array = np.full(len(present), None)
+    array[present] = python_objects.as_objects(values)
+    return array

@@ -49,10 +49,10 @@ def check_offsets(offsets: HostArray, num_ids: int) -> None:
         raise ValueError(f"offsets[{past}] is {offsets[past]}, but there are only {num_ids} ids.")
 
 
-def check_in_table(ids: HostArray, num_rows: int) -> None:
+def check_in_table(ids: HostArray, num_rows: int, hint: str = "") -> None:
     if isinstance(num_rows, int) and (bad := _first_outside(ids, 0, num_rows - 1)) is not None:
         where = locate_in("indices", ids.shape)(bad)
-        raise IndexError(id_out_of_range(where, ids.flat[bad], num_rows))
+        raise IndexError(id_out_of_range(where, ids.flat[bad], num_rows) + hint)
 
 
 def check_in_table_or_at_end(ids: HostArray, num_rows: int) -> None:
@@ -94,5 +94,5 @@ def check_fits(
         raise ValueError(
             f"{where} is {values.item(position)}, which would wrap in {stored}. Map it to a "
             f"smaller number{x64 if stored.itemsize < 8 else ''}."
-            + (RAW_HINT if name in ("indices", "lists_of_ids") else "")
+            + (RAW_HINT if name in ("indices", "lists_of_ids", "column") else "")
         )

@@ -12,7 +12,8 @@ from flax.core import FrozenDict
 
 from jax_embag._base.types import AnyArray, Array, DTypeLike
 from jax_embag._formats.quantized import QuantizedTable, row_bytes
-from jax_embag._layers import definitions, specs
+from jax_embag._layers import collection, definitions, specs
+from jax_embag._layers.collection import Vocabularies
 from jax_embag._layers.initializers import Initializer, standard_normal
 from jax_embag._layers.specs import TableSpec
 from jax_embag._validation.scalars import as_python_scalar, float_type
@@ -151,6 +152,9 @@ class EmbeddingBagCollection(definitions.CollectionLayer, _RowOptions):
     With `stacked=True`, the tables are stored as `jax_embag.TableStack` stores them. To get them
     apart, call `layer.apply(variables, method="to_tables")`.
 
+    The `Vocabulary` of a table with `VocabularyKeys` is a variable of the table's name, in the
+    collection "vocabularies". `layer.insert` takes and gives the dict of those.
+
     Examples:
         >>> import jax
         >>> import jax_embag as je
@@ -169,3 +173,13 @@ class EmbeddingBagCollection(definitions.CollectionLayer, _RowOptions):
         specs.tables_of_features(self.tables)
         self.tables = FrozenDict(self.tables)  # so that the module hashes
         super().__post_init__()
+
+    def setup(self) -> None:
+        super().setup()
+        for name, arguments in collection.with_vocabulary(self.tables).items():
+            self.variable("vocabularies", name, collection.empty_vocabulary, *arguments)
+
+    @nn.nowrap
+    def _vocabularies(self) -> Vocabularies:
+        names = collection.with_vocabulary(self.tables)
+        return {name: self.get_variable("vocabularies", name) for name in names}

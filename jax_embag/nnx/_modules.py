@@ -9,8 +9,9 @@ from flax.core import FrozenDict
 
 from jax_embag._base.types import AnyArray, Array, DTypeLike
 from jax_embag._formats.quantized import QuantizedTable
-from jax_embag._layers import definitions, specs
-from jax_embag._layers.initializers import Initializer, standard_normal
+from jax_embag._layers import collection, definitions, specs
+from jax_embag._layers.collection import Vocabularies
+from jax_embag._layers.initializers import Initializer, Pretrained, standard_normal
 from jax_embag._layers.specs import TableSpec
 from jax_embag._validation.scalars import as_python_scalar
 
@@ -156,6 +157,9 @@ class MultiEmbedding(definitions.MultiEmbeddingLayer, _Module):
 class EmbeddingBagCollection(definitions.CollectionLayer, _Module):
     """A table `embedding_<name>` for each `TableSpec`, pooled for each of its features.
 
+    If some tables have `VocabularyKeys`, `vocabularies` is a dict of their `Vocabulary`s, by table.
+    Those are variables but not `Param`s, and `admit` fills them.
+
     Args:
         tables: `{name: TableSpec}`.
         stacked: stores the tables as `jax_embag.TableStack` does, which is faster for many tables.
@@ -190,6 +194,13 @@ class EmbeddingBagCollection(definitions.CollectionLayer, _Module):
         specs.tables_of_features(tables)
         tables = FrozenDict(tables)  # Static attributes must hash.
         self._create(**_arguments(locals()))
+        if vocabularies := collection.empty_vocabularies(tables):
+            self.vocabularies = nnx.data({x: nnx.Variable(y) for x, y in vocabularies.items()})
+            is_pretrained = isinstance(embedding_init, Pretrained)
+            self._new_row_init = nnx.static(standard_normal if is_pretrained else embedding_init)
+
+    def _vocabularies(self) -> Vocabularies:
+        return {name: x.get_value() for name, x in getattr(self, "vocabularies", {}).items()}
 
 
 def _arguments(local_names: dict[str, Any]) -> dict[str, Any]:

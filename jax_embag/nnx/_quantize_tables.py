@@ -15,7 +15,10 @@ def quantize_tables(model: Model, bits: int = 8, *, refine: bool = True) -> Mode
     """A copy of the model in which the tables of this package's layers are quantized.
 
     Layers that share a table go on sharing it. A layer of another kind that uses the same variable
-    keeps the floats.
+    keeps the floats. Vocabularies stay as they are.
+
+    Under `nnx.eval_shape` it gives only shapes. A server can restore a quantized checkpoint into
+    those, and so never holds the float tables.
 
     Args:
         model: an NNX module, which stays as it is.

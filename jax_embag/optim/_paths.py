@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import optax
 
-from jax_embag._base.types import PyTree
+from jax_embag._base.types import PyTree, Shape
+from jax_embag._formats.stack_names import table_heights
 from jax_embag.optim import _leaves
 
 Path: TypeAlias = tuple[object, ...]
@@ -34,6 +35,11 @@ def names_of(path: Path) -> Path:
     """
     fields = "key", "name", "idx"
     return tuple(next((getattr(key, x) for x in fields if hasattr(key, x)), key) for key in path)
+
+
+def stacked_heights(path: Path) -> Shape | None:
+    """Returns the heights of the tables in the stack at this path, or None for any other leaf."""
+    return next(filter(None, map(table_heights, names_of(path))), None)
 
 
 def owners(state: PyTree, tables: Iterable[Path]) -> dict[Path, Path | None]:

@@ -11,14 +11,14 @@ import optax
 
 from jax_embag._base import compat, jaxprs
 from jax_embag._base.limits import check_limits
-from jax_embag._base.types import Array, PyTree
+from jax_embag._base.types import Array, Function, PyTree
 from jax_embag._formats.bag_csr import kernel_ids
 from jax_embag._primitives.check_ids import reporting_bad_ids
 from jax_embag._sharding import mesh as meshes
 from jax_embag._sparse import touched_rows
 from jax_embag._validation import known_values
 from jax_embag._validation.arrays import as_integers, as_reals, describe, require_vector
-from jax_embag.optim import _checks, _held_rows, _paths
+from jax_embag.optim import _checks, _draw_rows, _held_rows, _paths
 from jax_embag.optim._held_rows import HeldRows
 from jax_embag.optim._lazy import interpreter
 from jax_embag.optim._lazy.row_values import Whole
@@ -35,7 +35,13 @@ class _Reset(NamedTuple):
 
 
 def reset_rows(
-    tx: optax.GradientTransformation, params: Params, state: State, rows: PyTree, values: PyTree
+    tx: optax.GradientTransformation,
+    params: Params,
+    state: State,
+    rows: PyTree,
+    values: PyTree,
+    *,
+    key: Array | None = None,
 ) -> tuple[Params, State]:
     """Sets some rows of the parameters, and gives those rows the optimizer's initial state.
 
@@ -51,8 +57,11 @@ def reset_rows(
             applies to every leaf below it, and those leaves must be equally tall. Leaves with None
             or without an entry are kept. Negative rows are ignored. A row past the end raises
             if it is known, and is printed on stderr and left out if it is traced.
-        values: `[len(rows), ...]` or a scalar, or a tree prefix of those. A row that is named more
-            than once gets the last of its values.
+        values: `[len(rows), ...]`, a scalar or an initializer, or a tree prefix of those. A row
+            that is named more than once gets the last of its values. An initializer is a function
+            of `(key, shape, dtype)`. It draws the rows at the scale that it has for their whole
+            table, which in a stack is each row's own table.
+        key: a random key, which an initializer needs.
 
     Returns:
         The new parameters and state.
@@ -71,14 +80,18 @@ def reset_rows(
     rows_by_path = _paths.prefix_by_path(rows, "rows", tables)
     values_by_path = _paths.prefix_by_path(values, "values", tables)
     _require_one_height(rows_by_path, tables)
-    resets = {}
-    for path, (_, ids) in rows_by_path.items():
+    resets, drawers = {}, {}
+    for number, (path, (_, ids)) in enumerate(rows_by_path.items()):
         _, new_rows = values_by_path.get(path, ((), None))
+        if callable(new_rows):
+            drawers[path], new_rows = _drawer(new_rows, key, number, path, tables[path]), 0
         resets[path] = _checked(_name(path), tables[path], ids, new_rows)
+    drawn = {path: resets.pop(path) for path in drawers}
 
-    def run() -> tuple[Params, State]:
+    def write(carried: tuple[Params, State], resets: Mapping[Path, _Reset]) -> tuple[Params, State]:
+        (params, state), tables = carried, _paths.arrays_by_path(carried[0])
         arrays = (
-            touched_rows.put_at(*resets[path]) if path in resets else x
+            touched_rows.put_at(x, resets[path].ids, resets[path].values) if path in resets else x
             for path, x in tables.items()
         )
         new = compat.flatten(params)[1].unflatten(arrays)
@@ -88,6 +101,17 @@ def reset_rows(
         leaves = [_reset_leaf(*leaf, resets) for leaf in _side_by_side(state, initial, tables)]
         return new, compat.flatten(state)[1].unflatten(jax.tree.leaves(leaves))
 
+    def write_drawn(carried: PyTree, ids: Mapping[Path, Array]) -> tuple[Params, State]:
+        return write(carried, {x: _Reset(tables[x], ids[x], drawers[x](ids[x])) for x in ids})
+
+    def run() -> PyTree:
+        if not drawn:
+            return write((params, state), resets)
+        ids = {path: (x.ids, len(x.table)) for path, x in drawn.items()}
+        carried = write((params, state), resets) if resets else (params, state)
+        return _draw_rows.over_blocks(write_drawn, carried, ids, is_eager)
+
+    is_eager = not compat.is_staging()
     new_params, new_state = jaxprs.without_dead_code(run)
     return new_params, new_state
 
@@ -166,6 +190,19 @@ def _require_one_height(rows: Mapping[Path, tuple[Path, PyTree]], tables: PyTree
                 f"the shapes {jnp.shape(tables[first])} and {jnp.shape(tables[path])}. Say which "
                 "leaf to reset, with a tree such as {'table': rows}."
             )
+
+
+def _drawer(
+    initializer: Function, key: Array | None, number: int, path: Path, table: Array
+) -> Function:
+    """Draws new rows for the parameter at this path, which is the `number`th to be reset."""
+    if key is None:
+        raise TypeError("values holds an initializer, which needs a random key. Pass key.")
+    shape, dtype = jnp.shape(table), jnp.result_type(table)
+    heights = _paths.stacked_heights(path) or shape[:1]
+    return _draw_rows.drawer(
+        initializer, jax.random.fold_in(key, number), heights, shape[1:], dtype
+    )
 
 
 def _checked(name: str, table: Array, rows: PyTree, values: PyTree) -> _Reset:

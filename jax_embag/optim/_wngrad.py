@@ -11,7 +11,6 @@ from jax_embag._base import compat
 from jax_embag._base.types import Array, PyTree, Shape
 from jax_embag._formats import segments
 from jax_embag._formats.bag_csr import BagCSR
-from jax_embag._formats.stack_names import table_heights
 from jax_embag._primitives.pool import pool
 from jax_embag._primitives.run_kernels import scaled_norms
 from jax_embag._sharding import mesh as meshes
@@ -28,11 +27,6 @@ class ScaleByWngradState(NamedTuple):
     """
 
     b: PyTree
-
-
-def _stacked_heights(path: Path) -> Shape | None:
-    """Returns the heights of the tables in the stack at this path, or None for any other leaf."""
-    return next(filter(None, map(table_heights, _paths.names_of(path))), None)
 
 
 def _bags_of_tables(stack: Leaf, heights: Shape) -> BagCSR:
@@ -110,7 +104,7 @@ def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransfo
             return jnp.full((), initial_accumulator_value, _leaves.wide_type(param))
 
         def for_each_table(path: Path, b: Array) -> Array:
-            return jnp.full(len(heights), b) if (heights := _stacked_heights(path)) else b
+            return jnp.full(len(heights), b) if (heights := _paths.stacked_heights(path)) else b
 
         scalars = _leaves.map_unboxed(start, params)
         return ScaleByWngradState(jax.tree.map_with_path(for_each_table, scalars))
@@ -126,7 +120,9 @@ def _rule(initial_accumulator_value: float, eps: float) -> optax.GradientTransfo
         steps, grown = [], []
         for (path, b), box in zip(jax.tree.leaves_with_path(state.b), boxes, strict=True):
             leaves, tree = compat.flatten(box, _leaves.is_sparse)
-            results = [_step_and_growth(g, divisor(b, g), _stacked_heights(path)) for g in leaves]
+            results = [
+                _step_and_growth(g, divisor(b, g), _paths.stacked_heights(path)) for g in leaves
+            ]
             steps.append(tree.unflatten(step for step, _ in results))
             grown.append(b + sum(growth.astype(b.dtype) for _, growth in results))
         return layout.unflatten(steps), ScaleByWngradState(layout.unflatten(grown))

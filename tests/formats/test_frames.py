@@ -12,6 +12,7 @@ import pytest
 
 import jax_embag as je
 from tests.formats.support import assert_same
+from tests.support import output_of
 
 # Each is a value, a null and another value.
 NUMBERS, WORDS = [2**62 + 1, None, 4], ["a\0", None, "a"]
@@ -124,3 +125,42 @@ def test_encoded_columns_past_the_limits_are_refused_before_they_are_decoded():
         je.pack_bags(pa.ListViewArray.from_arrays(starts, starts + 2**20, starts))
     with pytest.raises(ValueError, match="1099511627776 ids"):
         je.raw_ids(pa.RunEndEncodedArray.from_arrays([2**40], [1]))
+
+
+def test_polars_objects_are_read_as_objects_and_not_as_their_addresses():
+    first, second = uuid.UUID(int=2**100), uuid.UUID(int=1)
+    check_scalars(pl.Series([first, None, second], dtype=pl.Object), UUIDS)
+
+
+@pytest.mark.parametrize("dtype", ["category", "string[python]", "Sparse[object]"])
+def test_pandas_strings_of_every_kind(dtype):
+    check_scalars(pd.Series(["b", None, "é"], dtype=object).astype(dtype), ["b", None, "é"])
+
+
+def test_categories_of_mixed_types_are_not_given_one_type():
+    check_scalars(pd.Categorical([2**62 + 1, None, "a"]), [2**62 + 1, None, "a"])
+    with pytest.raises(ValueError, match=r"column\[0\] is 7 and column\[1\] is '7'"):
+        je.pack_features({"x": pd.Categorical([7, "7"])}, raw=True)
+
+
+def test_a_dictionary_may_be_larger_than_its_column_and_differ_between_chunks():
+    words = pa.array([f"word {i}" for i in range(100)])
+    chunks = [pa.DictionaryArray.from_arrays([70, 3, 70], x) for x in (words, words[::-1])]
+    column = pa.chunked_array([chunks[0], chunks[0][:0], chunks[1][1:]])
+    assert_same(je.raw_ids(column), je.raw_ids(column.to_pylist()))
+
+
+@pytest.mark.parametrize("make", [pa.table, pd.DataFrame, pl.DataFrame])
+def test_a_bad_column_names_its_feature_its_position_and_the_cause(make):
+    frame = make({"user": [1, 2], "tags": [[], [None, "tea"]], "price": [1.0, 2.5]})
+    with pytest.raises(TypeError, match=r"'tags': .* column\[1\]\[1\] is 'tea'.* raw=True"):
+        je.pack_features(frame)
+    with pytest.raises(TypeError, match=r"'price': .* integers or strings, .*\[1\] is 2.5"):
+        je.pack_features(frame, raw=True)
+    with pytest.raises(TypeError, match=r"'a': weights must .* weights\[1\]\[1\] is 'tea'"):
+        je.pack_features({"a": [[], [None, 1]]}, {"a": frame["tags"]})
+
+
+def test_lists_and_arrays_pack_without_importing_pyarrow():
+    code = "import sys, jax_embag as je; je.pack_features({'a': ['b']}, raw=True); "
+    assert output_of("-c", code + "print('pyarrow' in sys.modules)") == "False\n"

@@ -77,5 +77,7 @@ void StepEntries(const EntriesStepJob& job, Threads& threads);
 
 void FindKeys(const FindJob& job, Threads& threads);
 void InsertKeys(const InsertJob& job, Threads& threads);
+void FindInSpans(const FindInSpansJob& job, Threads& threads);
+void InsertSpans(const InsertSpansJob& job, Threads& threads);
 
 }  // namespace embag

@@ -9,8 +9,7 @@ from collections.abc import Callable
 import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jax_embag._base.types import Array, DType, Function, PyTree
-from jax_embag._layers.specs import Shape
+from jax_embag._base.types import Array, DType, Function, PyTree, Shape
 
 
 def map_boxed(function: Callable[[Array], Array], value: PyTree) -> PyTree:
