@@ -14,6 +14,7 @@ from benchmarks import (
     accuracy,
     bags,
     dots,
+    frames,
     kernels,
     lookups,
     loops,
@@ -33,7 +34,7 @@ from benchmarks.timing import Effort
 _SUITES = (
     *("main", "widths", "shapes", "models", "scaling", "loops", "memory"),
     *("lookups", "skew", "multi", "multiply"),
-    *("packing", "vocabulary", "dots", "quantized", "quantizing"),
+    *("packing", "frames", "vocabulary", "dots", "quantized", "quantizing"),
 )
 _GPU_SUITES = ("large", "large-models", "kernels")
 
@@ -106,6 +107,7 @@ def main() -> None:
         "multi": lookups.run_multi,
         "multiply": accuracy.run,
         "packing": packing.run,
+        "frames": frames.run,
         "vocabulary": vocabulary.run,
         "dots": dots.run,
         "quantized": quantized.run_lookups,

@@ -122,7 +122,7 @@ def _keys_of_objects(values: list[Any], demand: str, locate: Locate) -> HostArra
     if kinds in ({str}, {bytes}):
         with contextlib.suppress(UnicodeEncodeError):  # The slow path below names the string.
             encoded = map(str.encode, values) if kinds == {str} else values
-            return string_keys.of_bytes(encoded, len(values))
+            return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(values))
     plain = [_integer_or_bytes(value, demand, locate, i) for i, value in enumerate(values)]
     _check_spellings(plain, locate)
     keys = (x % 2**64 if isinstance(x, int) else xxhash.xxh3_64_intdigest(x) for x in plain)

@@ -26,7 +26,9 @@ from jax_embag.optim._lazy import elementwise_rules
 _BY_ROW = {*elementwise_rules.PRIMITIVES, "broadcast_in_dim", "random_bits", "reduce_sum"}
 # Drawing a table of this many elements takes some milliseconds on a CPU.
 _SLOW_ELEMENTS = 2**20
-_BLOCK_ROWS = 256
+# A turn of the loop draws this share of the rows, or this many if that is more. With blocks of a
+# fixed size, the turns' overhead doubled the time for a million ids of width 16.
+_BLOCK_SHARE, _LEAST_BLOCK = 1 / 128, 256
 
 
 def drawer(
@@ -90,14 +92,16 @@ def over_blocks(
     call, which would compile its loop each time.
     """
     sizes = [ids.size for ids, _ in rows.values()]
-    is_long = all(isinstance(size, int) for size in sizes) and max(sizes) > _BLOCK_ROWS
+    is_long = all(isinstance(size, int) for size in sizes) and max(sizes) > _LEAST_BLOCK
     if is_eager or not is_long or jax.default_backend() != "cpu":
         return write(carried, {name: ids for name, (ids, _) in rows.items()})
     blocks, counts = {}, []
     for name, (ids, height) in rows.items():
+        size = max(int(ids.size * _BLOCK_SHARE) // len(rows), _LEAST_BLOCK)
         # The last block is all padding, for the turns in which only other tables have rows left.
-        padded = jnp.pad(ids, (0, -ids.size % _BLOCK_ROWS + _BLOCK_ROWS), constant_values=height)
-        padded = padded.reshape(-1, _BLOCK_ROWS)
+        padded = jnp.pad(ids, (0, -ids.size % size + size), constant_values=height).reshape(
+            -1, size
+        )
         is_used = ((padded >= 0) & (padded < height)).any(1)
         blocks[name] = padded, jnp.flatnonzero(is_used, size=len(padded), fill_value=-1)
         counts.append(is_used.sum())
