@@ -1,4 +1,4 @@
-// A vocabulary under churn against a map, and then with garbage in every array.
+// A vocabulary under churn against a map, and then with garbage in every array. Spans too.
 #include <algorithm>
 #include <map>
 #include <set>
@@ -98,8 +98,53 @@ void Churn(Case& c) {
   }
 }
 
+// Spans of a batch against a plain insertion of their keys. The spans and the list's length may be
+// garbage, and the list may be too short.
+void Spans(Case& c) {
+  const uint32_t num_rows = 1 + std::min<int64_t>(c.sizes.rows, 3000);
+  const Vocabulary by_spans(num_rows, 512), plain(num_rows, 512);
+  const int64_t count = std::min<int64_t>(c.sizes.ids, 20'000), capacity = c.Below(count + 1);
+  std::vector<uint64_t> keys(count), chosen;
+  for (uint64_t& key : keys) key = c.Below(2 * num_rows);
+  std::vector<int32_t> bounds(6);
+  for (int32_t& bound : bounds) bound = c.OneIn(4) ? c.Garbage(count, false) : c.Below(count + 1);
+  std::vector<bool> is_inside(count);
+  for (int span = 0; span < 3; ++span) {
+    const int64_t stop = std::min<int64_t>(bounds[2 * span + 1], count);
+    for (int64_t i = std::max(bounds[2 * span], 0); i < stop; ++i) {
+      is_inside[i] = true;
+      if (chosen.size() < keys.size()) chosen.push_back(keys[i]);
+    }
+  }
+  const int32_t used = chosen.size();
+  chosen.resize(count);
+  const Memory raw(keys), gathered(chosen), spans(bounds), rows(4 * count), new_rows(4 * count);
+  InsertJob reference = plain.JobFor(gathered, rows, new_rows);
+  reference.used = &used;
+  InsertKeys(reference, c.threads);
+
+  int32_t length = c.OneIn(4) ? c.Garbage(capacity, false) : 0;
+  std::vector<int32_t> listed(std::clamp<int64_t>(length, 0, capacity), -1);
+  for (int64_t i = 0; i < count; ++i) {
+    if (reference.new_rows[i] >= 0) listed.push_back(reference.new_rows[i] + 5);
+  }
+  listed.resize(capacity, -1);
+  const Memory list(std::vector<int32_t>(capacity, -1)), found(std::vector<int32_t>(count, -7));
+  const InsertJob job = by_spans.JobFor(raw, found, new_rows);
+  InsertSpans({job, spans.As<Span>(), 3, 5, list.As<int32_t>(), capacity, &length}, c.threads);
+  c.Expect("listed", list, listed);
+
+  FindKeys(plain.JobFor(raw, rows, new_rows).find, c.threads);
+  std::vector<int32_t> expected(rows.As<int32_t>(), rows.As<int32_t>() + count);
+  for (int64_t i = 0; i < count; ++i) {
+    if (!is_inside[i] || expected[i] < 0) expected[i] = -7;
+  }
+  FindInSpans({job.find, spans.As<Span>(), 1, 3}, c.threads);
+  c.Expect("found in spans", found, expected);
+}
+
 }  // namespace
 
-std::vector<Check> VocabularyChecks() { return {{"vocabulary", Churn}}; }
+std::vector<Check> VocabularyChecks() { return {{"vocabulary", Churn}, {"spans", Spans}}; }
 
 }  // namespace embag::check
