@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 import jax_embag as je
 from benchmarks.report import Report, progress
-from benchmarks.timing import Effort, race
+from benchmarks.timing import Call, Effort, race
 from benchmarks.workloads import BATCHES
 
 _EXAMPLES, _FEATURES, _ROWS, _WIDTH, _HIDDEN = 4096, 26, 100_000, 16, (256, 128)
@@ -78,7 +78,7 @@ def _step_row(examples: int, stacked: bool, effort: Effort) -> dict[str, Any]:
 
     def compiled(function: Callable[..., None]) -> Any:
         def pure(state: Any, raw: je.KeyedBags) -> Any:
-            function(*(run := nnx.merge(graph, tree.unflatten(state))), raw)
+            function(*(run := nnx.merge(graph, jax.tree.unflatten(tree, state))), raw)
             return jax.tree.leaves(nnx.state(run))
 
         return jax.jit(pure, donate_argnums=0).lower(arrays, batches[0]).compile()
@@ -92,7 +92,7 @@ def _step_row(examples: int, stacked: bool, effort: Effort) -> dict[str, Any]:
         arrays[:] = program(arrays, batches[number])
         jax.block_until_ready(arrays[0])
 
-    calls = {
+    calls: dict[str, Call] = {
         "pack": lambda number: pack(frames[number]),
         "admit": functools.partial(call, admit),
         "step": functools.partial(call, train),
@@ -108,7 +108,7 @@ def _step_row(examples: int, stacked: bool, effort: Effort) -> dict[str, Any]:
 
 
 def _library_row(effort: Effort) -> dict[str, float]:
-    """Packs one batch as each library holds it, and with one string or one bag that is very long."""
+    """Packs one batch as each library holds it, and with one very long string or bag."""
     import polars as pl
     import pyarrow as pa
 

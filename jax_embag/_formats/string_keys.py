@@ -6,8 +6,8 @@ import xxhash
 from jax_embag._base.types import HostArray
 from jax_embag._validation.data_frames import Strings
 
-# Strings are hashed in blocks, whose Python objects stay in the cache. On a million distinct strings,
-# that is twice as fast.
+# Strings are hashed in blocks, whose Python objects stay in the cache. On a million distinct
+# strings, that is twice as fast.
 _BLOCK = 4096
 
 

@@ -143,7 +143,7 @@ def _ranks(mask: Array) -> Array:
 
 def _put(array: Array, index: Array, mask: Array, values: Any, *slot: Array) -> Array:
     """`array[index, *slot] = values`, where the mask allows it."""
-    return array.at[jnp.where(mask, index, len(array)), *slot].set(values, mode="drop")
+    return array.at[jnp.where(mask, index, array.shape[0]), *slot].set(values, mode="drop")
 
 
 def _groups(*keys: Array) -> tuple[Array, Array, Array]:
@@ -216,7 +216,7 @@ def _give_rows(
     state, taken = _marked(state._replace(key_index=index), rows)
     state = state._replace(num_free=(num_free - taken).astype(np.uint32))
     if in_use is not None:
-        state, victims = _choose_victims(state, _count(placed) - taken, in_use + taken, len(raw))
+        state, victims = _choose_victims(state, _count(placed) - taken, in_use + taken, rows.size)
         victims = jnp.where(placed & (rows < 0), victims[ranks - taken], -1)
         state, _ = _marked(_evict(state, victims), victims)
         rows = jnp.maximum(rows, victims)
@@ -240,7 +240,8 @@ def _choose_victims(
         + _WINDOW_PER_ROW_IN_USE * jnp.minimum(in_use, 8 * blocks).astype(np.uint32)
     )
     window = jnp.where(wanted > 0, jnp.minimum(size // _BLOCK_ROWS, blocks), 0)
-    steps = jnp.arange(min(_LEAST_WINDOW // _BLOCK_ROWS + most, blocks), dtype=np.uint32)
+    longest = jax.core.min_dim(_LEAST_WINDOW // _BLOCK_ROWS + most, blocks)
+    steps = jnp.arange(longest, dtype=np.uint32)
     first_rows = ((state.hand + steps) * stride % blocks * _BLOCK_ROWS).astype(np.int32)
     rows = first_rows[:, None] + _iota(_BLOCK_ROWS)[None]
     inside = (steps < window)[:, None] & (rows < num_rows)
@@ -263,7 +264,7 @@ def _evict(state: VocabularyArrays, rows: Array) -> VocabularyArrays:
     hashed = Hashed.of(state.keys[rows], len(state.keys))
     buckets = hashed.buckets(len(state.key_index))
     matches = state.key_index[buckets] == hashed.entries(rows)[:, None, None]
-    place = jax.lax.argmax(matches.reshape(len(rows), -1), 1, np.int32)
+    place = jax.lax.argmax(matches.reshape(rows.size, -1), 1, np.int32)
     bucket = jnp.where(place < BUCKET_SLOTS, buckets[:, 0], buckets[:, 1])
     return state._replace(
         key_index=_put(state.key_index, bucket, rows >= 0, 0, place % BUCKET_SLOTS)

@@ -1,18 +1,26 @@
 """`admit`: gives a batch's new keys rows in an NNX model."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import optax
 from flax import nnx
+from flax.typing import PathParts
 
-from jax_embag._base.types import Array, PyTree
+from jax_embag._base.types import Array, Function, PyTree
 from jax_embag._formats.quantized import QuantizedTable
 from jax_embag._layers import collection
 from jax_embag._ops.feature_lookup import Features
 from jax_embag.nnx._modules import EmbeddingBagCollection
 from jax_embag.optim._reset_and_grow import reset_rows
+
+_Write: TypeAlias = tuple[Any, PyTree]  # a variable, and its new value
+
+
+class _NewRows(NamedTuple):
+    rows: Array
+    initializer: Function
 
 
 def admit(model: PyTree, optimizer: nnx.Optimizer[Any], raw: Features, *, key: Array) -> None:
@@ -45,47 +53,63 @@ def admit(model: PyTree, optimizer: nnx.Optimizer[Any], raw: Features, *, key: A
         raise TypeError(f"optimizer must be an nnx.Optimizer, but got {type(optimizer).__name__}.")
     paths = {id(variable): path for path, variable in nnx.to_flat_state(nnx.state(model))}
     # Nothing is written until the end, so that an error leaves the model as it was.
-    writes: list[tuple[Any, PyTree]] = []
-    tables, rows, initializers = {}, {}, {}
-    for layer in _collections(model):
-        before, places = layer._vocabularies(), layer._layout()
-        after, new_rows = collection.insert(places, layer.tables, before, raw, allows_others=True)
-        writes += [(layer.vocabularies[x], after[x]) for x in after if after[x] is not before[x]]
-        layer._places()  # It refuses restored tables that the layer would not read.
-        for name, ids in new_rows.items():
-            path = paths[id(table := getattr(layer, name))]
-            if isinstance(table.get_value(), QuantizedTable):
-                raise TypeError(f"{name} is quantized, so it cannot take new keys. Use its floats.")
-            writes.append((table, None))
-            tables[path], rows[path], initializers[path] = table, ids, layer._new_row_init
-    if len({id(variable) for variable, _ in writes}) < len(writes):
-        raise ValueError(
-            "Two collections share a table or a vocabulary, so one key could get another's row. "
-            "Share the whole layer, or list all the features in one TableSpec."
+    writes: list[_Write] = []
+    new_rows: dict[PathParts, _NewRows] = {}
+    for layer in _with_vocabularies(model):
+        before = layer._vocabularies()
+        after, rows = collection.insert(
+            layer._layout(), layer.tables, before, raw, allows_others=True
         )
-    writes = [(variable, value) for variable, value in writes if value is not None]
+        writes += [(layer.vocabularies[x], after[x]) for x in after if after[x] is not before[x]]
+        for name, ids in rows.items():
+            if isinstance(layer._table(name), QuantizedTable):
+                raise TypeError(f"{name} is quantized, so it cannot take new keys. Use its floats.")
+            new_rows[paths[id(getattr(layer, name))]] = _NewRows(ids, layer._new_row_init)
 
-    trained = nnx.state(model, optimizer.wrt)
-    is_trained = set(nnx.to_flat_state(trained).paths).__contains__
-    frozen = nnx.from_flat_state({path: x for path, x in tables.items() if not is_trained(path)})
-    for i, (tx, params, state) in enumerate(
-        [(optimizer.tx, trained, optimizer.opt_state), (optax.identity(), frozen, ())]
-    ):
-        if own := [path for path in nnx.to_flat_state(params).paths if path in tables]:
-            chosen = (nnx.from_flat_state({x: y[x] for x in own}) for y in (rows, initializers))
-            new = reset_rows(tx, params, state, *chosen, key=jax.random.fold_in(key, i))
-            pairs = zip(_variables((params, state)), _variables(new), strict=True)
-            writes += [(old, variable.get_value()) for old, variable in pairs]
+    trained, others = nnx.state(model, optimizer.wrt, ...)
+    frozen = nnx.filter_state(others, lambda path, _: path in new_rows)
+    writes += _resets(optimizer.tx, trained, optimizer.opt_state, new_rows, key)
+    writes += _resets(optax.identity(), frozen, (), new_rows, jax.random.fold_in(key, 2**31))
     for variable, value in writes:
         variable.set_value(value)
 
 
-def _collections(model: PyTree) -> list[EmbeddingBagCollection]:
+def _with_vocabularies(model: PyTree) -> list[EmbeddingBagCollection]:
     layers = [node for _, node in nnx.iter_graph(model) if isinstance(node, EmbeddingBagCollection)]
     if not layers:
         raise ValueError("The model has no EmbeddingBagCollection, so it has no vocabulary.")
+    layers = [layer for layer in layers if layer._vocabularies()]
+    variables = []
+    for layer in layers:
+        layer._places()  # It refuses restored tables that the layer would not read.
+        places = layer._layout()
+        parameters = {places[table].parameter for table in layer.vocabularies}
+        variables += [*layer.vocabularies.values(), *(getattr(layer, x) for x in parameters)]
+    if len(set(map(id, variables))) < len(variables):
+        raise ValueError(
+            "Two collections share a table or a vocabulary, so one key could get another's row. "
+            "Share the whole layer, or list all the features in one TableSpec."
+        )
     return layers
 
 
-def _variables(tree: PyTree) -> Iterable[Any]:
+def _resets(
+    tx: optax.GradientTransformation,
+    params: PyTree,
+    state: PyTree,
+    new_rows: Mapping[PathParts, _NewRows],
+    key: Array,
+) -> list[_Write]:
+    """Returns the variables of `params` and `state`, each with its value after `reset_rows`."""
+    paths = [path for path in nnx.to_flat_state(params).paths if path in new_rows]
+    if not paths:
+        return []
+    rows = nnx.from_flat_state({path: new_rows[path].rows for path in paths})
+    initializers = nnx.from_flat_state({path: new_rows[path].initializer for path in paths})
+    after = reset_rows(tx, params, state, rows, initializers, key=key)
+    pairs = zip(_variables((params, state)), _variables(after), strict=True)
+    return [(old, new.get_value()) for old, new in pairs]
+
+
+def _variables(tree: PyTree) -> list[Any]:
     return jax.tree.leaves(tree, lambda x: isinstance(x, nnx.Variable))

@@ -71,7 +71,7 @@ def drawer(
     by_table = list(zip(*(_constants(tables[height]) for height in heights), strict=True))
 
     def draw_row(row: Array) -> Array:
-        table = jnp.searchsorted(np.cumsum(heights[:-1]).astype(row.dtype), row, "right")
+        table = (row >= np.cumsum(heights[:-1]).astype(row.dtype)).sum()
         constants = (x[0] if _are_equal(x) else jnp.stack(x)[table] for x in by_table)
         (values,) = traversal.interpret(
             one_row, [jax.random.fold_in(key, row)], jaxprs.rebind, lambda _: next(constants)
@@ -99,17 +99,15 @@ def over_blocks(
     for name, (ids, height) in rows.items():
         size = max(int(ids.size * _BLOCK_SHARE) // len(rows), _LEAST_BLOCK)
         # The last block is all padding, for the turns in which only other tables have rows left.
-        padded = jnp.pad(ids, (0, -ids.size % size + size), constant_values=height).reshape(
-            -1, size
-        )
+        padding = -ids.size % size + size
+        padded = jnp.pad(ids, (0, padding), constant_values=height).reshape(-1, size)
         is_used = ((padded >= 0) & (padded < height)).any(1)
         blocks[name] = padded, jnp.flatnonzero(is_used, size=len(padded), fill_value=-1)
         counts.append(is_used.sum())
 
     def turn(i: Array, carried: PyTree) -> PyTree:
-        return write(
-            carried, {x: ids[segments.take(order, i)] for x, (ids, order) in blocks.items()}
-        )
+        chosen = {name: ids[segments.take(order, i)] for name, (ids, order) in blocks.items()}
+        return write(carried, chosen)
 
     return jax.lax.fori_loop(0, jnp.stack(counts).max(), turn, carried)
 

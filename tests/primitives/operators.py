@@ -78,6 +78,24 @@ def _keyed(wide, narrow, weights, ids, offsets, **options):
     return _in_stacks(wide, narrow, bags, **options)
 
 
+# Every kind of table, for the features of one raw batch.
+WITH_KEYS = je.TableStack(
+    {
+        "a": je.TableSpec(ROWS, WIDTH, keys=je.VocabularyKeys(oov_rows=2)),
+        "b": je.TableSpec(ROWS, WIDTH, None, keys=je.HashedKeys(), max_length=2),
+        "c": je.TableSpec(ROWS, WIDTH),
+    }
+)
+
+
+def _with_keys(table, weights, ids, offsets, **options):
+    words = jnp.stack([ids, jnp.zeros_like(ids)], -1).astype(np.uint32)
+    raw = je.KeyedBags(["c", "a", "b"], je.Bags(je.RawIds(words), offsets, weights))
+    vocabularies, _ = WITH_KEYS.insert(WITH_KEYS.vocabularies(), raw)
+    params = WITH_KEYS.stack(dict.fromkeys("abc", table[:ROWS]))
+    return WITH_KEYS.lookup(params, raw, vocabularies=vocabularies, concatenate=True, **options)
+
+
 TABLE = (ROWS, WIDTH)
 RAGGED = ("ids", "offsets")
 STRAIGHT_THROUGH = {"max_norm": 2.0, "scale_grad_by_freq": True, "padding_idx": 1}
@@ -108,6 +126,14 @@ SMOOTH = {
         ("pairs",),
     ),
     "stacked, keyed": Operator(_keyed, (TABLE, (ROWS, 2), ("n",)), RAGGED),
+    "stacked, with keys": Operator(_with_keys, (TABLE, ("n",)), RAGGED),
+    "embedding of bags": Operator(
+        lambda table, weights, *bags, **options: je.embedding(
+            table, je.Bags(*bags, weights), **options
+        ),
+        (TABLE, ("n",)),
+        RAGGED,
+    ),
     "renorm_rows": Operator(
         lambda table, ids: je.renorm_rows(table, ids, 2.0), (TABLE,), ("ids",), False
     ),
