@@ -17,7 +17,7 @@ from benchmarks.timing import Call, Effort, race
 from benchmarks.workloads import BATCHES
 
 _EXAMPLES, _FEATURES, _ROWS, _WIDTH, _HIDDEN = 4096, 26, 100_000, 16, (256, 128)
-_NEW_EVERY = 10  # At each call of `admit`, one id in this many is a key that it has never seen.
+_NEW_EVERY = 10  # Before each call of `admit`, one id in this many becomes an unseen key.
 
 
 class _Ranker(nnx.Module):

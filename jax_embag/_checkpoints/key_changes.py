@@ -1,8 +1,8 @@
 """Decides whether a table's rows still belong to the same keys after a migration."""
 
 from jax_embag._checkpoints.move_rows import Part
-from jax_embag._layers.key_specs import HashedKeys, VocabularyKeys, hashed_rows
-from jax_embag._layers.specs import KEYS_OF_PARAMETERS
+from jax_embag._layers.key_specs import VocabularyKeys
+from jax_embag._layers.specs import HASHING_PARAMETERS
 
 
 def conflict(old: Part, new: Part) -> str | None:
@@ -10,10 +10,12 @@ def conflict(old: Part, new: Part) -> str | None:
     if old.rows is None or new.rows is None or (old.rows, old.keys) == (new.rows, new.keys):
         return None
     if not (old.keys and new.keys):
-        keys = KEYS_OF_PARAMETERS.get((new.slot.path[-1], new.rows))
-        if old.rows == new.rows or not hashed_rows(keys, new.rows):
+        if old.rows == new.rows or (new.slot.path[-1], new.rows) not in HASHING_PARAMETERS:
             return None
-        return f"has {keys}, so its height cannot change unless old and new describe it"
+        return (
+            "has another height, and a layer hashes keys into a table of that name and height. "
+            "Pass the tables as old and new, which tell whether its keys keep their rows"
+        )
     if len(old.keys) > 1 or len(new.keys) > 1:
         return "fits the specs of several layers, whose keys differ. Migrate each layer by itself"
     (before,), (after,) = old.keys, new.keys
@@ -23,8 +25,7 @@ def conflict(old: Part, new: Part) -> str | None:
         has_room = old.rows - before.oov_rows <= new.rows - after.oov_rows
         if has_room and before.oov_rows in (0, after.oov_rows):
             return None
-    advice = " A hashed table can change neither." if isinstance(before, HashedKeys) else ""
     return (
-        f"had {old.rows} rows and the keys {before}, and now has {new.rows} and {after}.{advice} "
+        f"had {old.rows} rows and the keys {before}, and now has {new.rows} and {after}. "
         "Its ids would get other rows, or lose them"
     )

@@ -7,13 +7,12 @@ import numpy as np
 
 from jax_embag._base import compat
 from jax_embag._base.types import PyTree
-from jax_embag._checkpoints import key_changes, move_rows, nested_dicts
+from jax_embag._checkpoints import key_changes, move_rows, nested_dicts, vocabulary_changes
 from jax_embag._checkpoints.find_tables import Tables, TableSpecs, as_collections
 from jax_embag._checkpoints.move_rows import Part
 from jax_embag._checkpoints.nested_dicts import Held, Node, Path, Slot, VocabularySlots, show
+from jax_embag._checkpoints.vocabulary_changes import table_path
 from jax_embag._formats.stack_names import table_heights, without_digest
-from jax_embag._primitives.insert_keys import VocabularyArrays
-from jax_embag._raw.vocabulary import Vocabulary
 
 Children: TypeAlias = dict[str, Node]
 
@@ -38,7 +37,7 @@ def migrate_tables(
         fresh: the same for the new tables, newly initialised. It sets the types and shardings.
         old: the saved tables, as `{name: TableSpec}` or a list of those. A layer gives that dict as
             `layer.tables`. A stack whose tables have changed needs both `old` and `new`, and so
-            does a table that hashes keys. If both are left out, a stack that was saved without a
+            does a change to a table's keys. If both are left out, a stack that was saved without a
             digest counts as unchanged.
         new: the same for `fresh`.
         drop: the tables, or other leaves, that do not fit and may be left behind. They keep
@@ -65,8 +64,12 @@ def migrate_tables(
     source, sources = nested_dicts.nested(saved)
     target, targets = nested_dicts.nested(fresh)
     before, after = as_collections(old, "old"), as_collections(new, "new")
+    if not (before and after) and any(x.keys for tables in before + after for x in tables.values()):
+        raise TypeError("Tables with keys need both old and new, but only one of those was given.")
     tables = Tables(before, after, sources), Tables(after, before, targets)
-    _Migration(*tables, map(str, names)).fill(source, target, ())
+    migration = _Migration(*tables, map(str, names))
+    migration.fill(source, target, ())
+    migration.fill_vocabularies(target)
     for slot in targets:
         slot.require_values()
     return compat.flatten(fresh)[1].unflatten(slot.value for slot in targets)
@@ -76,6 +79,11 @@ class _Migration:
     def __init__(self, old: Tables, new: Tables, drop: Iterable[str]) -> None:
         self._old, self._new = old, new
         self._drop = [tuple(name.split("/")) for name in drop]
+        # A vocabulary waits for the tables, because it stays if its table does.
+        self._vocabularies: dict[Path, tuple[VocabularySlots, VocabularySlots]] = {}
+        # The `table_path` of each table that keeps its saved rows, or of a layer whose tables all
+        # do. For a table without specs, the value is the number of rows that it has gained.
+        self._kept: dict[Path, int | None] = {}
 
     def fill(self, saved: Node, fresh: Node | None, path: Path) -> None:
         """Stores the saved node's values in the slots of the fresh one, which may be missing."""
@@ -84,7 +92,7 @@ class _Migration:
         if isinstance(saved, dict) and isinstance(fresh, dict | None):
             self._fill_children(dict(saved), dict(fresh or {}), path)
         elif isinstance(saved, VocabularySlots) and isinstance(fresh, VocabularySlots):
-            self._fill_vocabulary(saved.arrays, fresh.arrays, path)
+            self._vocabularies[path] = saved, fresh
         elif _fits(saved, fresh):
             _copy(saved, fresh)
         elif (
@@ -96,6 +104,29 @@ class _Migration:
             move_rows.move([(Part(name, saved, height, height), Part(name, fresh, height, height))])
         elif not self._is_dropped(path):
             _refuse(saved, fresh, path)
+
+    def fill_vocabularies(self, fresh: Node) -> None:
+        """Fills the vocabularies that `fill` has met. `fresh` is the whole tree."""
+        for path in vocabulary_changes.of_layers(fresh):
+            if path not in self._vocabularies and self._needs_saved_keys(path):
+                raise ValueError(
+                    f"saved has the table {path[-1]!r} but not its vocabulary, so no key finds "
+                    "its row. Save all of the model's variables, and not only its parameters. To "
+                    f"start with no keys, pass drop=[{show(path)}]."
+                )
+        for path, (old, new) in self._vocabularies.items():
+            if self._needs_saved_keys(path) or not self._is_dropped(path):
+                growth = self._kept.get(table_path(path))
+                state = vocabulary_changes.grown(old.arrays, new.arrays, path, growth)
+                for name, array in state._asdict().items():
+                    self.fill(Slot((*path, name), array), new.arrays[name], (*path, name))
+
+    def _needs_saved_keys(self, path: Path) -> bool:
+        """Whether a vocabulary's table keeps its rows, and `drop` does not single it out."""
+        table = table_path(path)
+        is_named = any("vocabularies" in x and path[-len(x) :] == x for x in self._drop)
+        is_kept = table in self._kept or table[:-1] in self._kept
+        return "vocabularies" in path and is_kept and not is_named
 
     def _is_dropped(self, path: Path) -> bool:
         # A table's name also stands for its vocabulary, which an NNX layer holds one level down.
@@ -114,11 +145,15 @@ class _Migration:
                 if same and same != key and not self._old.stacks:
                     _check_end(saved[key], fresh[same])
                 self.fill(saved.pop(key), fresh.pop(same) if same else None, (*path, key))
+                if same:
+                    self._keep_stack(same, fresh, path)
         targets = self._new.take(fresh, path)
         moves: dict[int, list[move_rows.Move]] = {}
         for name, old in self._old.take(saved, path, targets).items():
             if (new := self._destination(old, targets.get(name), fresh, path)) is not None:
                 moves.setdefault(id(new.node), []).append((old, new))
+                growth = None if new.keys else (new.rows or 0) - (old.rows or 0)
+                self._kept[table_path((*path, name))] = growth
         for into_one_leaf in moves.values():
             (old, new), *others = into_one_leaf
             if not (others or old.members or new.members) and _is_unchanged(old, new):
@@ -129,6 +164,13 @@ class _Migration:
             if without_digest(key):
                 _refuse_stack((*path, key), "old", self._old)
             self.fill(node, fresh.get(key), (*path, key))
+
+    def _keep_stack(self, key: str, left: Children, path: Path) -> None:
+        """Records an unchanged stack's tables. `left` has the layer's nodes that are not filled."""
+        if layout := self._new.stacks.get(key):
+            self._kept |= {table_path((*path, name)): None for name in layout.members[key]}
+        elif not any(map(without_digest, left)):
+            self._kept[table_path(path)] = None
 
     def _same_stack(self, key: str, fresh: Children) -> str | None:
         """The key of the fresh stack that has the same tables as the saved stack `key`, or None.
@@ -169,23 +211,6 @@ class _Migration:
             f"{where} is not in fresh, or has another height than new says. To leave it behind, "
             f"pass drop=[{old.name!r}]."
         )
-
-    def _fill_vocabulary(self, saved: dict[str, Slot], fresh: dict[str, Slot], path: Path) -> None:
-        # A vocabulary may be dropped even if it fits, since its table may have been dropped too.
-        if self._is_dropped(path):
-            return
-        rows = fresh["keys"].shape[0]
-        had_counts, has_counts = (x["counts"].shape[0] > 1 for x in (saved, fresh))
-        if saved["keys"].shape[0] > rows or had_counts != has_counts:
-            raise ValueError(
-                f"The vocabulary at {show(path)} has lost rows, or its min_count has changed to or "
-                "from 1. To start it afresh, name it in drop."
-            )
-        state = VocabularyArrays(**{name: slot.value for name, slot in saved.items()})
-        if saved["keys"].shape[0] < rows:
-            state = Vocabulary(state, min_count=2 if had_counts else 1, evict=None).grow(rows).state
-        for name, array in state._asdict().items():
-            self.fill(Slot(saved[name].path, array), fresh[name], saved[name].path)
 
 
 def _check_end(saved: Node, fresh: Node) -> None:

@@ -122,6 +122,9 @@ class Bags:
     def to_padded(self, length: int, *, keep: str = "first") -> tuple[Any, Array]:
         """The bags as ids `[B, length]`, padded with zeros, and a mask that marks the real ids.
 
+        Zero is a row and a key like any other, so apply the mask to what is looked up. A collection
+        pads by itself, so give it the bags and not these ids.
+
         Bad offsets raise if they are known, and give ids of -1 if they are traced.
 
         Args:

@@ -101,8 +101,9 @@ def _checked(
         with naming(f"the table {name!r}"):
             if not isinstance(vocabulary := (vocabularies or {}).get(name), Vocabulary):
                 raise TypeError(
-                    f"its keys need a Vocabulary, but got {vocabulary!r:.80}. Pass vocabularies, "
-                    "which start as stack.vocabularies(). Restore saved ones into those."
+                    f"its keys need a Vocabulary, but got {vocabulary!r:.80}. A TableStack takes "
+                    "vocabularies=stack.vocabularies(). Restore a checkpoint into a target that "
+                    "has vocabularies, or pass it through migrate_tables."
                 )
             if vocabulary.num_rows != num_rows:
                 raise ValueError(

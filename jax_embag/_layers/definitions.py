@@ -13,6 +13,7 @@ from jax_embag._formats.table_input import TableInput, as_any_table, as_looked_u
 from jax_embag._layers import collection, initializers, specs
 from jax_embag._layers.collection import Vocabularies
 from jax_embag._layers.initializers import Initializer
+from jax_embag._layers.key_specs import hashed_rows
 from jax_embag._layers.specs import (
     COMMON_OPTIONS,
     ROW_OPTIONS,
@@ -103,7 +104,8 @@ class Layer:
             members = {self._separate_name(name): [name] for name in tables}
             shapes = {self._separate_name(name): table.shape for name, table in tables.items()}
             for name, spec in self.tables.items():
-                specs.KEYS_OF_PARAMETERS[self._separate_name(name), spec.num_embeddings] = spec.keys
+                if hashed_rows(spec.keys, spec.num_embeddings):
+                    specs.HASHING_PARAMETERS.add((self._separate_name(name), spec.num_embeddings))
         return {
             name: (
                 initializers.initializer_of(embedding_init, [tables[x] for x in names]),

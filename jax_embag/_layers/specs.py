@@ -20,9 +20,9 @@ COMMON_OPTIONS = ("out_of_range", "forward_mode")
 LOOKUP_OPTIONS = (*ROW_OPTIONS, *COMMON_OPTIONS, "out_dtype")
 
 
-# The keys of the separate tables that layers have made, by their parameter's name and height. That
-# name does not show the keys, as a stack's does, and `migrate_tables` may be called without specs.
-KEYS_OF_PARAMETERS: dict[tuple[str, int], Keys] = {}
+# The name and height of each separate table that a layer has made to hash keys into. That name does
+# not show the keys, as a stack's does, and `migrate_tables` must not grow such a table unawares.
+HASHING_PARAMETERS: set[tuple[str, int]] = set()
 
 
 def parameter_name(table: int | str) -> str:

@@ -86,7 +86,8 @@ def look_up_features(
         place = table.place
         with naming_feature(name):
             checked = check_options(place.height, mode=table.mode or "sum", **options)
-        if table.skips_height:  # The padding row is never read, so it need not exist.
+        if table.skips_height:
+            # That id becomes the padding of a table with one more row, which no lookup reads.
             checked = dataclasses.replace(checked, padding=place.height)
             place = place._replace(height=place.height + 1)
         readers[name] = _Reader(place, checked, table)

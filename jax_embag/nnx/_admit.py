@@ -1,6 +1,6 @@
 """`admit`: gives a batch's new keys rows in an NNX model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -10,11 +10,12 @@ from flax.typing import PathParts
 
 from jax_embag._base.types import Array, Function, PyTree
 from jax_embag._formats.quantized import QuantizedTable
-from jax_embag._layers import collection
-from jax_embag._ops.feature_lookup import Features
+from jax_embag._layers import collection, specs
+from jax_embag._ops.feature_lookup import Features, feature_names
 from jax_embag.nnx._modules import EmbeddingBagCollection
 from jax_embag.optim._reset_and_grow import reset_rows
 
+_Optimizer: TypeAlias = nnx.Optimizer[Any]
 _Write: TypeAlias = tuple[Any, PyTree]  # a variable, and its new value
 
 
@@ -23,17 +24,20 @@ class _NewRows(NamedTuple):
     initializer: Function
 
 
-def admit(model: PyTree, optimizer: nnx.Optimizer[Any], raw: Features, *, key: Array) -> None:
+def admit(
+    model: PyTree, optimizer: _Optimizer | Sequence[_Optimizer], raw: Features, *, key: Array
+) -> None:
     """Gives rows to the batch's new keys, in every vocabulary of the model that serves a feature.
 
-    Each new key's row is drawn from its layer's `embedding_init`, at the scale that this has for
-    the whole table, and gets the optimizer's initial state. So a key inherits nothing from a key
-    that had the row before. Call it in the jitted step, before the gradient, and donate the model
-    and the optimizer. It then changes both in place.
+    Each new key gets a row from its layer's `embedding_init`, drawn as the rows of the whole table
+    were, and the optimizer's initial state. So it inherits nothing from a key that had the row
+    before. Call it in the jitted step, before the gradient, and donate the model and the optimizer.
+    It then changes both in place.
 
     Args:
         model: a module with one or more `EmbeddingBagCollection`s.
-        optimizer: the `nnx.Optimizer` of `model` that trains the tables.
+        optimizer: the `nnx.Optimizer` of `model` that trains the tables, or a list of those if
+            several do. If every table is frozen, pass an empty list.
         raw: a `KeyedBags` or a dict of raw ids. Features without a vocabulary are passed over.
         key: a random key for the new rows.
 
@@ -49,13 +53,15 @@ def admit(model: PyTree, optimizer: nnx.Optimizer[Any], raw: Features, *, key: A
         >>> print(model.vocabularies["user"].lookup(je.raw_ids(["bo", "cy"])))
         [ 1 -1]
     """
-    if not isinstance(optimizer, nnx.Optimizer):
-        raise TypeError(f"optimizer must be an nnx.Optimizer, but got {type(optimizer).__name__}.")
+    optimizers: Sequence[Any] = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    for each in optimizers:
+        if not isinstance(each, nnx.Optimizer):
+            raise TypeError(f"optimizer must be an nnx.Optimizer, but got {type(each).__name__}.")
     paths = {id(variable): path for path, variable in nnx.to_flat_state(nnx.state(model))}
     # Nothing is written until the end, so that an error leaves the model as it was.
     writes: list[_Write] = []
     new_rows: dict[PathParts, _NewRows] = {}
-    for layer in _with_vocabularies(model):
+    for layer in _with_vocabularies(model, raw):
         before = layer._vocabularies()
         after, rows = collection.insert(
             layer._layout(), layer.tables, before, raw, allows_others=True
@@ -66,18 +72,30 @@ def admit(model: PyTree, optimizer: nnx.Optimizer[Any], raw: Features, *, key: A
                 raise TypeError(f"{name} is quantized, so it cannot take new keys. Use its floats.")
             new_rows[paths[id(getattr(layer, name))]] = _NewRows(ids, layer._new_row_init)
 
-    trained, others = nnx.state(model, optimizer.wrt, ...)
-    frozen = nnx.filter_state(others, lambda path, _: path in new_rows)
-    writes += _resets(optimizer.tx, trained, optimizer.opt_state, new_rows, key)
+    untrained = nnx.Not(nnx.Any(*(x.wrt for x in optimizers)))
+    frozen = nnx.state(model, nnx.All(untrained, lambda path, _: path in new_rows))
+    if optimizers and 0 < len(new_rows) == len(nnx.to_flat_state(frozen)):
+        raise ValueError(
+            "The optimizer trains none of the tables that take these keys, so it cannot reset "
+            "their state. Pass the one that does, or an empty list if those tables are frozen."
+        )
     writes += _resets(optax.identity(), frozen, (), new_rows, jax.random.fold_in(key, 2**31))
+    for i, each in enumerate(optimizers):
+        params = nnx.state(model, each.wrt)
+        writes += _resets(each.tx, params, each.opt_state, new_rows, jax.random.fold_in(key, i))
     for variable, value in writes:
         variable.set_value(value)
 
 
-def _with_vocabularies(model: PyTree) -> list[EmbeddingBagCollection]:
+def _with_vocabularies(model: PyTree, raw: Features) -> list[EmbeddingBagCollection]:
     layers = [node for _, node in nnx.iter_graph(model) if isinstance(node, EmbeddingBagCollection)]
     if not layers:
         raise ValueError("The model has no EmbeddingBagCollection, so it has no vocabulary.")
+    served = {name for layer in layers for name in specs.tables_of_features(layer.tables)}
+    if (names := feature_names(raw, None)) and served.isdisjoint(names):
+        raise ValueError(
+            f"No table serves any of {list(names)}; the features are {sorted(served)}."
+        )
     layers = [layer for layer in layers if layer._vocabularies()]
     variables = []
     for layer in layers:

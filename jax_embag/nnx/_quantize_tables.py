@@ -2,8 +2,10 @@
 
 from typing import Any, TypeVar
 
+import jax
 from flax import nnx
 
+from jax_embag._formats.quantized import QuantizedTable
 from jax_embag._layers.definitions import Layer
 from jax_embag._layers.initializers import standard_normal
 from jax_embag._ops.quantize import quantize
@@ -47,4 +49,11 @@ def quantize_tables(model: Model, bits: int = 8, *, refine: bool = True) -> Mode
         if id(variable) not in done:
             done[id(variable)] = variable.replace(quantize(layer._table(name), bits, refine=refine))
         setattr(layer, name, done[id(variable)])
+    # The clone shares the model's other arrays, which a further training step would donate.
+    state = jax.tree.map(_copied, nnx.state(copy), is_leaf=lambda x: isinstance(x, QuantizedTable))
+    nnx.update(copy, state)
     return copy
+
+
+def _copied(leaf: object) -> object:
+    return leaf.copy() if isinstance(leaf, jax.Array) else leaf

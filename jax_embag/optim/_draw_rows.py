@@ -132,7 +132,19 @@ def _is_by_row(one_row: ClosedJaxpr, table: ClosedJaxpr) -> bool:
         constants.append([*map(np.shape, _constants(program))])
     if steps[0] != steps[1] or constants[0] != constants[1]:
         return False
-    return all(map(_step_is_by_row, one_row.eqns, table.eqns))
+    return all(map(_step_is_by_row, one_row.eqns, table.eqns)) and _uses_only_its_key(table)
+
+
+def _uses_only_its_key(program: ClosedJaxpr) -> bool:
+    """Whether all random bits come from the given key. Another would give each row the same."""
+    jaxpr, _ = compat.open_jaxpr(program)
+    from_key = set(jaxpr.invars)
+    for eqn in jaxpr.eqns:
+        if any(x in from_key for x in eqn.invars if not isinstance(x, Literal)):
+            from_key.update(eqn.outvars)
+        elif eqn.primitive.name == "random_bits":
+            return False
+    return True
 
 
 def _step_is_by_row(for_row: JaxprEqn, for_table: JaxprEqn) -> bool:

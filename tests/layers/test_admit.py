@@ -159,6 +159,20 @@ def test_every_collection_admits_with_its_initializer_even_if_frozen():
     np.testing.assert_allclose(pretrained.embedding_word[...].std(), 1, rtol=0.05)
 
 
+def test_each_of_several_optimizers_forgets_the_rows_of_its_own_tables():
+    model, tx = nnx.Dict({name: Model(one_table(2)) for name in "ab"}), je.optim.adagrad(0.1)
+    filters = [nnx.All(nnx.Param, nnx.PathContains(name)) for name in "ab"]
+    optimizers = [nnx.Optimizer(model, tx, wrt=wrt) for wrt in filters]
+    for each in optimizers:
+        nnx.update(each, jax.tree.map(lambda x: x + 5, nnx.state(each)))
+    je.nnx.admit(model, optimizers, words("a"), key=KEY)
+    for each in optimizers:
+        (sums,) = (x for x in jax.tree.leaves(nnx.state(each)) if x.ndim == 2)
+        assert (sums[:, 0] < 5).tolist() == [True, False]
+    je.nnx.admit(model, [], words("b"), key=KEY)
+    assert model["a"].tables(words("b"))["word"][0].all()
+
+
 def test_batches_of_varying_sizes_share_a_few_programs(rng):
     run, traces = start(one_table(50), je.optim.sgd(0.1)), []
     jitted = nnx.jit(lambda *arguments: traces.append(step(*arguments)))
@@ -215,11 +229,14 @@ def test_a_linen_parent_holds_the_vocabularies_under_the_layers_name():
 
 def test_what_admit_refuses_changes_nothing():
     model, optimizer = start(one_table(3), je.optim.adam(0.1))
+    dense = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.PathContains("scale"))
     twin = Model(one_table(3))
     twin.tables.vocabularies = model.tables.vocabularies
     before = jax.tree.leaves(nnx.state(model))
     for arguments, message in [
         ((model, optimizer.tx, words("a")), "must be an nnx.Optimizer"),
+        ((model, dense, words("a")), "trains none of the tables"),
+        ((model, optimizer, {"Word": je.raw_ids([1])}), r"No table serves any of \['Word'\]"),
         ((model, optimizer, je.pack_features({"word": [1]})), "'word'.* must be raw ids"),
         ((model.tables, optimizer, words("a")), "The state is not this optimizer's"),
         ((nnx.List([model, twin]), optimizer, words("a")), "share a table or a vocabulary"),

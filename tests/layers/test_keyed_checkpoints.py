@@ -104,10 +104,58 @@ def test_without_specs_only_a_table_that_hashes_nothing_grows(flax):
 
     old = variables(keyed.TABLES)
     for name in "tag", "user":
-        with pytest.raises(ValueError, match=f"'{name}' .* unless old and new describe it"):
+        with pytest.raises(ValueError, match=f"'{name}' .* a layer hashes keys into a table"):
             je.migrate_tables(old, variables(changed(name, num_embeddings=77)))
     grown = je.migrate_tables(old, variables(changed("item", num_embeddings=77)))
     assert_equal(grown["embedding_item"][:40], old["embedding_item"])
+
+
+def test_without_specs_other_oov_rows_are_refused_and_one_spec_is_not_enough():
+    new = changed("user", keys=je.VocabularyKeys(min_count=2, oov_rows=1))
+    trees = [nnx.state(start(tables, False)[0]) for tables in (keyed.TABLES, new)]
+    with pytest.raises(ValueError, match="its oov_rows have changed"):
+        je.migrate_tables(*trees)
+    with pytest.raises(TypeError, match="need both old and new"):
+        je.migrate_tables(*trees, old=keyed.TABLES)
+
+
+@both_ways
+@pytest.mark.parametrize("specs", [{}, {"old": keyed.TABLES, "new": keyed.TABLES}])
+def test_rows_that_were_saved_without_their_vocabulary_are_refused(stacked, specs):
+    key, layer = jax.random.key(0), je.linen.EmbeddingBagCollection(keyed.TABLES, stacked=stacked)
+    model, variables = start(keyed.TABLES, stacked)[0], layer.init(key, {})
+    for trees in (
+        (nnx.state(model, nnx.Param), nnx.state(model)),
+        ({"params": variables["params"]}, variables),
+    ):
+        with pytest.raises(ValueError, match=r"'item' but not its vocabulary.*'vocabularies/item'"):
+            je.migrate_tables(*trees, **specs)
+        moved = je.migrate_tables(*trees, **specs, drop=[f"vocabularies/{x}" for x in keyed.TABLES])
+        jax.tree.map(assert_equal, moved, trees[1])
+
+
+def test_dropping_a_table_leaves_the_keys_of_its_namesake_in_another_layer():
+    def model(rows):
+        specs = [{"user": je.TableSpec(x, 2, keys=je.VocabularyKeys())} for x in (rows, 7)]
+        return nnx.List([start(tables, True)[0] for tables in specs]), specs
+
+    (before, old), (after, new), raw = model(5), model(4), {"user": je.raw_ids([[8]])}
+    je.nnx.admit(before, [], raw, key=jax.random.key(0))
+    trees = nnx.state(before), nnx.state(after)
+    nnx.update(after, je.migrate_tables(*trees, old=old, new=new, drop=["user"]))
+    assert [x.vocabularies["user"].items()[0].tolist() for x in after] == [[], [8]]
+    assert_equal(after[1](raw)["user"], before[1](raw)["user"])
+
+
+@both_ways
+def test_a_vocabulary_is_dropped_without_its_table(stacked):
+    model, new = trained(stacked)[0], changed("item", keys=je.VocabularyKeys(min_count=2))
+    trees = nnx.state(model), nnx.state(fresh := start(new, stacked, seed=1)[0])
+    with pytest.raises(ValueError, match=r"min_count.* drop=\['vocabularies/item'\]"):
+        je.migrate_tables(*trees, old=keyed.TABLES, new=new)
+    moved = je.migrate_tables(*trees, old=keyed.TABLES, new=new, drop=["vocabularies/item"])
+    nnx.update(fresh, moved)
+    assert [x.items()[0].size > 0 for x in fresh.vocabularies.values()] == [False, True, True]
 
 
 def test_layers_with_one_table_name_and_other_keys_migrate_only_unchanged():
@@ -146,6 +194,15 @@ def test_a_server_restores_quantized_tables_without_the_floats(stacked, tmp_path
     rows = served(nnx.merge(graph, restore(shapes)), BATCHES[4])
     assert_equal(rows, served(small, BATCHES[4]))
     np.testing.assert_allclose(rows, served(model, BATCHES[4]), atol=0.03)
+
+
+def test_a_quantized_copy_outlives_a_donating_step_of_the_model():
+    model = trained(True)[0]
+    small = je.nnx.quantize_tables(model, 8)
+    want = small(BATCHES[4])
+    for array in jax.tree.leaves(nnx.state(model)):
+        array.delete()
+    assert_trees_close(small(BATCHES[4]), want)
 
 
 def test_the_shapes_of_a_table_larger_than_memory_cost_nothing():

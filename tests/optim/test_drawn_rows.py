@@ -58,6 +58,7 @@ def test_each_table_of_a_stack_has_its_scale():
         lambda _, shape, dtype: jnp.eye(*shape, dtype=dtype),
         initializers.constant(np.arange(24.0).reshape(6, 4)),
         initializers.constant(np.arange(4.0)),
+        lambda _, shape, dtype: jax.random.normal(jax.random.key(5), shape, dtype),
     ],
 )
 def test_an_initializer_that_tells_rows_apart_gives_each_its_own(initializer):
