@@ -116,7 +116,7 @@ def plan(out: Path, wheels: Sequence[Path], rehearse: bool) -> dict[str, Stage]:
         # These test no kernel, and need packages that the host may lack.
         *("--ignore", "tests/formats/test_columns.py", "--ignore", "tests/raw/test_raw_ids.py"),
         *("--ignore", "tests/formats/test_frames.py", "--ignore", "tests/sparse/test_maps.py"),
-        *("--ignore", "tests/cuda/test_option.py"),
+        *("--ignore", "tests/cuda/test_option.py", "--ignore", "tests/formats/test_truncation.py"),
     ]
     benchmark: Command = [
         *(*python, "benchmarks", "--quick", "--suite", "large", "large-models", "kernels"),
