@@ -44,11 +44,6 @@ class Tables:
     ) -> None:
         layouts = [Stacks(tables) for tables in given]
         self.stacks = {name: layout for layout in layouts for name in layout.shapes}
-        self._keys_in_stacks = {
-            (place.parameter, name): tables[name].keys
-            for tables, layout in zip(given, layouts, strict=True)
-            for name, place in layout.places.items()
-        }
         self._matrices = [(slot.path, slot.shape[0]) for slot in slots if len(slot.shape) == 2]
         # `{key: {height: table name}}` for tables that are not stacked. Tables of different layers
         # may have the same key, and then their heights tell them apart.
@@ -114,7 +109,7 @@ class Tables:
         stacks = self.stacks[names[0]]
         members, height = stacks.members[names[0]], stacks.shapes[names[0]][0]
         places = [stacks.places[table] for table in members]
-        keys = [frozenset([self._keys_in_stacks[names[0], table]]) for table in members]
+        keys = [frozenset([stacks.tables[table].keys]) for table in members]
         return [
             Part(table, node, height, rows, start, members, own_keys)
             for table, (_, start, rows), own_keys in zip(members, places, keys, strict=True)

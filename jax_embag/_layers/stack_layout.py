@@ -34,6 +34,7 @@ class Stacks:
     """Lays the tables of each width end to end, in the order of their sorted names.
 
     Attributes:
+        tables: each table's spec.
         places: where each table lies.
         members: the tables in each stack, in order.
         shapes: each stack's shape.
@@ -44,6 +45,7 @@ class Stacks:
         for name, spec in sorted(tables.items()):
             by_width.setdefault(spec.features, {})[name] = spec.num_embeddings
         keys = {name: for_digest(spec.keys) for name, spec in tables.items()}
+        self.tables = tables
         self.places: dict[str, Place] = {}
         self.members: dict[str, list[str]] = {}
         self.shapes: dict[str, Shape] = {}
