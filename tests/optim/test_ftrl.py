@@ -29,7 +29,8 @@ def test_touched_rows_follow_the_formula(dtype, rng, path):
     n, z = np.full(SHAPE, 0.2), np.zeros(SHAPE)
     with x64_for(dtype):
         tx = je.optim.ftrl(lambda count: jnp.array(rates)[count], **OPTIONS)
-        table, step = jnp.asarray(w, dtype), stepper(tx)
+        # JAX may share an array's memory, and the loop changes `w` while a step is running.
+        table, step = jnp.asarray(w.copy(), dtype), stepper(tx)
         state = tx.init(table)
         for rate in rates:
             ids, rows = rng.integers(30, size=12), rng.standard_normal((12, SHAPE[1]), np.float32)
