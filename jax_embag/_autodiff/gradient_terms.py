@@ -1,7 +1,8 @@
 """Finds which results of a backward pass are sums of looked-up rows, and nothing else.
 
-It follows such sums through additions, conversions, calls, `scan`, `cond`, `shard_map` and `psum`.
-Any other equation makes its result dense, so a new pattern costs speed and never correctness.
+It follows such sums through additions, conversions, placements, calls, `scan`, `cond`, `shard_map`
+and `psum`. Any other equation makes its result dense, so a new pattern costs speed and never
+correctness.
 """
 
 import collections
@@ -13,15 +14,17 @@ from jax.extend.core import JaxprEqn
 
 from jax_embag._autodiff import transposed_lookups
 from jax_embag._autodiff.lookup_reach import Reach, reach_of_results
-from jax_embag._base import traversal
+from jax_embag._base import compat, traversal
 from jax_embag._base.compat import Program, type_of_atom
 from jax_embag._base.promotion import FLOAT_TYPES
 from jax_embag._base.traversal import Flow, Nested
 from jax_embag._base.types import PyTree
 
+# Primitives whose results are their operands, one for one, at most in another place.
+_IDENTITIES = (*compat.PLACEMENTS, "optimization_barrier")
 # Primitives whose result is the sum of their operands, if the height and size stay the same.
 _ROW_PRESERVING = (
-    *("add", "add_any", "convert_element_type", "copy", "pvary", "reshard"),
+    *("add", "add_any", "convert_element_type", "copy", "pvary"),
     *("broadcast_in_dim", "reduce_sum", "reshape", "squeeze"),
 )
 SUMS_OVER_DEVICES = ("psum", "psum_invariant")
@@ -115,7 +118,9 @@ def _step(eqn: JaxprEqn, operands: list[Terms]) -> list[Terms]:
 
 
 def _reaches(eqn: JaxprEqn, operands: list[Reach]) -> list[Reach]:
-    """A call with a custom derivative is always dense, but its body tells what reaches it."""
+    if eqn.primitive.name in _IDENTITIES:
+        return operands
+    # A call with a custom derivative is always dense, but its body tells what reaches it.
     body = traversal.body_of_opaque_call(eqn)
     if body is not None and len(results := terms_of(body, operands)) == len(eqn.outvars):
         return [terms.reach for terms in results]
@@ -125,6 +130,8 @@ def _reaches(eqn: JaxprEqn, operands: list[Reach]) -> list[Reach]:
 def _of_primitive(eqn: JaxprEqn, k: int, operands: list[Terms]) -> Terms | None:
     """The terms of result k, or None if it is dense."""
     name = eqn.primitive.name
+    if name in _IDENTITIES:
+        return operands[k]
     if (name == "broadcast_in_dim" and operands[0].is_zero) or _preserves_rows(eqn):
         return _added(operands)
     if name in SUMS_OVER_DEVICES:

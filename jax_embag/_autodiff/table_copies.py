@@ -1,8 +1,9 @@
 """Rewrites a program's lookups in a full copy of a table to read the original table instead.
 
-Copies arise in two ways. A loss may call `table.astype(bfloat16)`, and XLA cannot move that past a
-custom call. Or the gradient of trained weights needs the table, so JAX returns the table from the
-`cond` that looks it up, and a `scan` around that `cond` stacks one copy for each iteration.
+Copies arise in three ways. A loss may call `table.astype(bfloat16)`, and XLA cannot move that past
+a custom call. `remat` copies a table that its policy saves. Or the gradient of trained weights
+needs the table, so JAX returns the table from the `cond` that looks it up, and a `scan` around that
+`cond` stacks one copy for each iteration.
 
 The program is rewritten after it has been differentiated, so its gradient does not change. The
 copies are left to dead-code elimination.
@@ -12,16 +13,18 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jax_embag._autodiff import converted_reads
 from jax_embag._base import jaxprs, traversal
-from jax_embag._base.compat import Program, type_of_atom
+from jax_embag._base.compat import PLACEMENTS, Program, type_of_atom
 from jax_embag._base.promotion import FLOAT_TYPES
 from jax_embag._base.traversal import Flow, Nested
 from jax_embag._base.types import Array, Arrays, PyTree
 
-_VIEWS = ("broadcast_in_dim", "copy", "pvary", "reshape", "squeeze", "stop_gradient")
+_VIEWS = (*PLACEMENTS, "broadcast_in_dim", "copy", "pvary", "reshape", "squeeze", "stop_gradient")
 
 # A place in the program: the `id` of each equation around it, outermost first, and then that of an
 # equation or a variable. One inner program can run in many places, so one `id` is not enough.
@@ -70,7 +73,7 @@ class _Survey:
     """Follows the origin of each value through a program.
 
     Attributes:
-        reads: for each lookup that reads a copy, a map from operand position to the table's origin.
+        reads: for each lookup or barrier that takes a copy, the copy's origin by its position.
         needed_copies: the copies that something other than a lookup reads. They stay in any case.
     """
 
@@ -92,17 +95,21 @@ class _Survey:
         self, path: _Path, eqn: JaxprEqn, origins: Sequence[_Origin | None]
     ) -> Sequence[_Origin | None]:
         name = eqn.primitive.name
+        if name == "device_put" and len(origins) > 1:
+            return [self._step(path, _put_of_one(eqn, k), [x])[0] for k, x in enumerate(origins)]
         if name == "empty2" or (name in _VIEWS and origins[0] is _FILLER):
             return [_FILLER]
         sources = [_Origin((*path, id(x))) for x in eqn.invars]
         pairs = zip(origins, sources, strict=True)
         operands = [source if x is None or x is _FILLER else x for x, source in pairs]
         if name == "optimization_barrier":
+            self.reads[*path, id(eqn)] = {k: x for k, x in enumerate(operands) if x.copy}
             return operands
         if nested := traversal.nested(eqn):
             return self._enter(nested, operands, path)
-        if (_is_view(eqn) or _converts(eqn)) and not (origin := operands[0]).scans:
-            copy = (*path, id(eqn.outvars[0])) if _converts(eqn) else origin.copy
+        copies = _converts(eqn) or _rounds_nothing(eqn)
+        if (copies or _is_view(eqn)) and not (origin := operands[0]).scans:
+            copy = (*path, id(eqn.outvars[0])) if copies else origin.copy
             return [origin._replace(steps=(*origin.steps, eqn), copy=copy)]
         tables = [k for k in converted_reads.table_positions(eqn) if not operands[k].scans]
         self.use_whole([x for k, x in enumerate(operands) if k not in tables])
@@ -160,6 +167,10 @@ class _Rewrite:
             return nested.run(operands, functools.partial(self.run, here))[0]
         if here not in self._reads:
             return jaxprs.rebind(eqn, operands)
+        if eqn.primitive.name == "optimization_barrier":
+            # The copies go around it. In a loop, it would keep them although nothing reads them.
+            others = {k: x for k, x in enumerate(operands) if k not in self._reads[here]}
+            return [*(dict(enumerate(operands)) | jax.lax.optimization_barrier(others)).values()]
         casts = {}
         for k, origin in self._reads[here].items():
             casts[k] = [x.params["new_dtype"] for x in origin.steps if _converts(x)]
@@ -168,6 +179,21 @@ class _Rewrite:
                 with jaxprs.context_of(view):
                     (operands[k],) = jaxprs.rebind(view, [operands[k]])
         return converted_reads.look_up(eqn, operands, casts)
+
+
+def _put_of_one(eqn: JaxprEqn, k: int) -> JaxprEqn:
+    """The `device_put` of operand k alone. Each of its parameters has an entry for each operand."""
+    params = {name: entries[k : k + 1] for name, entries in eqn.params.items()}
+    single: JaxprEqn = eqn.replace(invars=[eqn.invars[k]], outvars=[eqn.outvars[k]], params=params)
+    return single
+
+
+def _rounds_nothing(eqn: JaxprEqn) -> bool:
+    """Whether it rounds an array to its own type, as `remat` does with what it saves."""
+    if eqn.primitive.name != "reduce_precision":
+        return False
+    bits = jnp.finfo(type_of_atom(eqn.invars[0]).dtype)
+    return (eqn.params["exponent_bits"], eqn.params["mantissa_bits"]) == (bits.nexp, bits.nmant)
 
 
 def _is_view(eqn: JaxprEqn) -> bool:

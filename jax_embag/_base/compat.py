@@ -16,6 +16,8 @@ from jax_embag._base.types import Arrays, ArrayType, Function, PyTree
 
 # The primitives that only run their one inner program on their operands.
 CALLS = ("call", "checkpoint", "closed_call", "eval_jaxpr", "jit", "remat2")
+# The primitives that only place or name their operands, and give a result for each.
+PLACEMENTS = ("device_put", "layout_constraint", "name", "reshard", "sharding_constraint")
 
 # An operand or result of an equation.
 Atom: TypeAlias = Var | Literal

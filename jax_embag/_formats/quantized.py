@@ -13,7 +13,7 @@ from jax_embag._base.types import AnyArray, Array, ArrayInput, DType, HostArray
 from jax_embag._formats.export_registry import exportable
 from jax_embag._sharding import mesh as meshes
 from jax_embag._validation import known_values
-from jax_embag._validation.arrays import as_array, describe, is_traced
+from jax_embag._validation.arrays import as_array, as_integers, describe, is_traced
 from jax_embag._validation.scalars import choice, integer
 
 _LAYOUTS = ("torch", "tbe")
@@ -70,8 +70,8 @@ def halves_that_span(low: HostArray, high: HostArray, bits: int) -> HostArray:
 class QuantizedTable:
     """A table whose elements are `code * scale + offset`, with a scale and an offset for each row.
 
-    It stands wherever a table is read, and has no gradient. It is a pytree of one array, which may
-    be sharded by rows. Make one with `quantize` or `from_packed`.
+    It stands wherever a table is read, `table[ids]` included, and has no gradient. It is a pytree
+    of one array, which may be sharded by rows. Make one with `quantize` or `from_packed`.
 
     Attributes:
         packed: uint8 `[V, bytes]`, in PyTorch's layout.
@@ -172,6 +172,27 @@ class QuantizedTable:
             raise ValueError(f"{name} is quantized, so only its rows can be split. Use P(axis).")
         return self
 
+    def __getitem__(self, ids: Any) -> Array:
+        """`dequantize()[ids]`, at the cost of those rows. `ids` are integers, a slice or `...`.
+
+        As in JAX, a negative id counts from the end. An id outside the table raises if it is known,
+        and gives a row of NaN if it is traced.
+        """
+        packed, height = self.checked("The table").packed, self.shape[0]
+        if ids is ... or isinstance(ids, slice):
+            return decode(packed[ids], self.bits, self.features)
+        if isinstance(ids, tuple):
+            raise TypeError(
+                "A QuantizedTable gives whole rows. Index those, as in table[ids][:, 0]."
+            )
+        ids = as_integers(ids, "ids")
+        known = known_values.on_host(ids)
+        if known is not None and (bad := known[(known < -height) | (known >= height)]).size:
+            raise IndexError(f"An id is {bad[0]}, but the table has {height} rows.")
+        return take(self, ids)
+
+    __iter__ = None  # Python would otherwise iterate by indexing, a call for each row.
+
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("A QuantizedTable can only be looked up. For an array, call dequantize().")
 
@@ -191,6 +212,15 @@ def decode(rows: Array, bits: int, features: int) -> Array:
     codes = parts.reshape(*leading, codes.shape[-1] * (8 // bits))[..., :features]
     pairs = pairs.astype(np.float32)
     return codes.astype(np.float32) * pairs[..., :1] + pairs[..., 1:]
+
+
+@always_jit()
+def take(table: QuantizedTable, ids: Array) -> Array:
+    """`jnp.take(table.dequantize(), ids, axis=0)`, at the cost of those rows."""
+    if ids.dtype.itemsize < 4:  # `jnp.take` adds the height to a negative id, in the id's own type.
+        ids = ids.astype(np.int32)
+    # Bytes that are all ones make the scale a NaN.
+    return decode(jnp.take(table.packed, ids, axis=0, fill_value=255), table.bits, table.features)
 
 
 def _on_host(packed: AnyArray) -> HostArray:

@@ -7,10 +7,12 @@ import uuid
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import xxhash
 
-from jax_embag._base.types import AnyArray, HostArray, Shape
+from jax_embag._base.jit import always_jit
+from jax_embag._base.types import AnyArray, Array, HostArray, Shape
 from jax_embag._formats import string_keys
 from jax_embag._formats.export_registry import exportable
 from jax_embag._validation import data_frames, known_values, python_objects
@@ -155,6 +157,20 @@ def _check_spellings(values: list[int | bytes], locate: Locate) -> None:
                 "which would be two keys. A CSV reader that guesses types leaves such a mix. Read "
                 "the column again with one type, such as dtype=str."
             )
+
+
+def from_integers(values: AnyArray) -> RawIds:
+    """The keys that `raw_ids` gives these integers. A JAX array stays on its devices."""
+    return RawIds(_words_of(values)) if isinstance(values, Array) else raw_ids(values)
+
+
+@always_jit()
+def _words_of(values: Array) -> Array:
+    if values.dtype.itemsize == 8:
+        high = values >> 32
+    else:  # The sign fills the high word.
+        high = jnp.where(values < 0, np.int32(-1), np.int32(0))
+    return jnp.stack([values.astype(np.uint32), high.astype(np.uint32)], -1)
 
 
 def from_keys(keys: HostArray) -> RawIds:

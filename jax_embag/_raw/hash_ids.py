@@ -12,19 +12,23 @@ from jax_embag._base import hashing
 from jax_embag._base.hashing import Words
 from jax_embag._base.jit import always_jit
 from jax_embag._base.limits import check_limits
-from jax_embag._base.types import Array
+from jax_embag._base.types import Array, ArrayInput
 from jax_embag._formats.bags import Bags
 from jax_embag._formats.keyed_bags import KeyedBags, bags_per_feature
-from jax_embag._formats.raw_ids import RawIds, from_keys
+from jax_embag._formats.raw_ids import RawIds, from_integers, from_keys
 from jax_embag._raw import key_batches
 from jax_embag._raw.key_batches import Batch, Raw
+from jax_embag._validation.arrays import as_integers
 from jax_embag._validation.scalars import integer
 
 MAX_HASHED_ROWS = 2**31 - 1
 
 
 def hash_ids(
-    raw: Raw | tuple[RawIds, ...], num_rows: int | Mapping[str, int], *, seed: int = 0
+    raw: Raw | ArrayInput | tuple[RawIds | ArrayInput, ...],
+    num_rows: int | Mapping[str, int],
+    *,
+    seed: int = 0,
 ) -> Any:
     """Hashes raw ids to rows. Different keys may share a row; a `Vocabulary` prevents that.
 
@@ -37,8 +41,10 @@ def hash_ids(
     This rule never changes, and gives the same rows on every platform.
 
     Args:
-        raw: `RawIds`, or `Bags` or `KeyedBags` of them. A tuple of `RawIds` is broadcast, and each
-            combination is hashed.
+        raw: `RawIds`, or `Bags` or `KeyedBags` of them. An array of integers, which may be
+            traced, counts as its `raw_ids`. While x64 is off, `jit` cuts its arguments to 32 bits,
+            so pass larger keys in as `RawIds`. A tuple of arrays or `RawIds` is broadcast, and each
+            combination is hashed, as for n-grams.
         num_rows: the table's height, below 2³¹. For `KeyedBags` it may be a dict by feature.
         seed: picks another, unrelated hash.
 
@@ -54,11 +60,16 @@ def hash_ids(
     seed = integer(seed, "seed") % 2**64
     heights = _heights(num_rows, raw)
     if not isinstance(raw, tuple):
-        return key_batches.with_rows(raw, hash_to_rows([key_batches.check(raw)], heights, (seed,)))
+        keys = _as_raw(raw, "raw")
+        return key_batches.with_rows(
+            keys, hash_to_rows([key_batches.check(keys)], heights, (seed,))
+        )
     if not raw or any(isinstance(x, Bags | KeyedBags) for x in raw):
-        raise TypeError("A tuple must hold one or more RawIds, and no bags, to be crossed.")
-    batches = [key_batches.check(x, f"raw[{i}]") for i, x in enumerate(raw)]
-    shapes = [x.shape for x in raw]
+        raise TypeError(
+            "A tuple must hold one or more arrays or RawIds, and no bags, to be crossed."
+        )
+    batches = [key_batches.check(_as_raw(x, f"raw[{i}]"), f"raw[{i}]") for i, x in enumerate(raw)]
+    shapes = [x.words.shape[:-1] for x in batches]
     try:
         shape = jnp.broadcast_shapes(*shapes)
     except ValueError as error:
@@ -67,6 +78,10 @@ def hash_ids(
         ) from error
     check_limits(num_ids=math.prod(shape), context=", one for each combination")
     return hash_to_rows(batches, heights, (seed,))
+
+
+def _as_raw(value: object, name: str) -> Raw:
+    return value if isinstance(value, Raw) else from_integers(as_integers(value, name))
 
 
 def _heights(num_rows: Any, raw: object) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ import pytest
 
 import jax_embag as je
 from tests.raw.support import MASK, keys_of, mix
-from tests.support import T
+from tests.support import T, assert_equal, x64_for
 
 
 def test_an_integers_key_is_its_64_bits():
@@ -199,6 +199,24 @@ def test_the_hash_follows_its_documented_rule(num_rows, seed, x64, rng):
     assert got.tolist() == [[rule([x, y], num_rows, seed) for y in b.tolist()] for x in a.tolist()]
 
 
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int8", "uint16", "int64", "uint64"])
+def test_integer_arrays_hash_as_their_raw_ids(dtype):
+    limits = np.iinfo(dtype)
+    values = np.array(
+        [[limits.min, limits.max, 0], [1, limits.max // 2 + 1, limits.min // 2]], dtype
+    )
+
+    def hashed(x):
+        return je.hash_ids(x, 10**9), je.hash_ids((x, je.raw_ids("a"), x[0]), 999, seed=3)
+
+    want = hashed(je.raw_ids(values))
+    jax.tree.map(assert_equal, hashed(values), want)
+    with x64_for(dtype), jax.numpy_dtype_promotion("strict"):
+        jax.tree.map(assert_equal, jax.jit(hashed)(values), want)
+        assert_equal(jax.jit(jax.vmap(lambda x: je.hash_ids(x, 10**9)))(values[0]), want[0][0])
+    assert je.hash_ids((-1, [2**63]), 99).tolist() == [rule([2**64 - 1, 2**63], 99)]
+
+
 @pytest.mark.parametrize("num_rows", [1000, 1024])
 def test_keys_with_a_pattern_spread_evenly(num_rows):
     counting = np.arange(2**16, dtype=np.uint64)
@@ -228,7 +246,8 @@ def test_bags_keep_their_form():
         (je.raw_ids([1]), 2**31, "at most 2147483647"),
         ((je.raw_ids([1, 2]), je.raw_ids([1, 2, 3])), 5, "do not broadcast"),
         ((je.pack_bags([[1]], raw=True),), 5, "no bags"),
-        (np.array([1]), 5, "must be raw ids, but got ndarray"),
+        (np.array([1.5]), 5, "raw must hold integers"),
+        (([1], ["a"]), 5, r"raw\[1\] must hold integers"),
         (je.RawIds(np.zeros((3, 2), np.int32)), 5, r"must hold uint32\[..., 2\]"),
         (je.pack_features({"a": [[1]]}, raw=True), {"b": 5}, r"lacks the features \['a'\]"),
     ],

@@ -6,7 +6,8 @@ import pytest
 
 import jax_embag as je
 from tests.serving.support import exact_table
-from tests.support import assert_equal, assert_trees_close
+from tests.sharding.support import Placement
+from tests.support import assert_close, assert_equal, assert_trees_close, temporary_bytes
 
 pytest.importorskip("flax")
 import orbax.checkpoint as ocp
@@ -89,3 +90,41 @@ def test_quantize_tables_gives_a_copy_that_a_checkpoint_holds(tmp_path):
     assert_equal(nnx.merge(graph, restored)(IDS), served(IDS))
     with pytest.raises(ValueError, match="nothing to quantize"):
         je.nnx.quantize_tables(model.head)
+
+
+class ScaledEmbed(nnx.Embed):
+    def __call__(self, ids):
+        return 2 * super().__call__(ids)
+
+
+@pytest.mark.parametrize("kind", [nnx.Embed, ScaledEmbed])
+@pytest.mark.parametrize(("rows", "dtype"), [(7, None), (7, "bfloat16"), (1, None)])
+def test_flaxs_embed_gives_what_it_would_from_the_dequantized_table(kind, rows, dtype):
+    layer, ids = kind(rows, 6, dtype=dtype, rngs=nnx.Rngs(0)), np.array([[0, 6], [-1, 7]])
+    served = je.nnx.quantize_tables(layer, 4)
+    assert isinstance(served, kind)
+    layer.embedding[...] = served.embedding.get_value().dequantize()
+    for call in lambda x: x(ids), lambda x: x.attend(np.arange(6.0)):
+        got, want = nnx.jit(call)(served), call(layer)
+        assert got.dtype == want.dtype
+        assert_close(got, want)
+    assert type(layer) is kind
+
+
+def test_a_quantized_embed_reads_only_its_rows_and_is_restored_into_its_shapes():
+    def served(rows):
+        return je.nnx.quantize_tables(ScaledEmbed(rows, 16, rngs=nnx.Rngs(0)))
+
+    graph, shapes = nnx.split(nnx.eval_shape(lambda: served(10**6)))
+    assert temporary_bytes(lambda x, ids: nnx.merge(graph, x)(ids), shapes, IDS) < 10_000
+    assert nnx.graphdef(nnx.eval_shape(lambda: served(9))) == nnx.graphdef(served(9))
+
+
+def test_a_quantized_embed_shards_its_result_as_asked():
+    served = je.nnx.quantize_tables(nnx.Embed(8, 4, rngs=nnx.Rngs(0)))
+    ids, mesh = np.arange(8)[::-1], Placement("batch", "explicit").mesh
+    want = served(ids)
+    with jax.set_mesh(mesh):
+        got = served(jax.device_put(ids, jax.P("x")), out_sharding=jax.P("x", None))
+    assert got.sharding.spec == jax.P("x", None)
+    assert_close(got, want)

@@ -11,6 +11,7 @@ from tests.serving.support import BITS, exact_table
 from tests.sharding.support import Placement, exchanged
 from tests.support import (
     MODES,
+    assert_close,
     assert_equal,
     assert_trees_close,
     compiled,
@@ -162,3 +163,22 @@ def test_a_lookup_decodes_neither_the_table_nor_a_row_for_each_id(mode):
 
     assert kernels_called(run, table, ids)
     assert temporary_bytes(run, table, ids) < ids.size * 256 * 4 / 20
+
+
+@pytest.mark.parametrize("bits", [8, 4, 2])
+def test_indexing_gives_the_dequantized_rows(bits, rng):
+    table = je.quantize(rng.normal(size=(300, 7)).astype("f4"), bits)
+    floats, ids = np.asarray(table.dequantize()), np.array([[3, -1], [127, 3]], np.int8)
+    for index in ids, ids.tolist(), 299, -300, slice(2, 9, 3), ..., []:
+        assert_close(table[index], floats[index])
+    take = jax.jit(lambda table, ids: table[ids])
+    assert_close(take(table, ids), floats[ids])
+    assert np.isnan(take(table, np.array([300, -301]))).all()
+    for index, error in (
+        (300, IndexError),
+        ([-301], IndexError),
+        ((0, 1), TypeError),
+        (0.5, TypeError),
+    ):
+        with pytest.raises(error):
+            table[index]
