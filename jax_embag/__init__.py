@@ -20,6 +20,7 @@ from jax_embag._formats.keyed_bags import KeyedBags
 from jax_embag._formats.packing import pack_bags, pack_features
 from jax_embag._formats.quantized import QuantizedTable
 from jax_embag._formats.raw_ids import RawIds, raw_ids
+from jax_embag._host.host_tables import HostTables
 from jax_embag._layers.key_specs import HashedKeys, VocabularyKeys
 from jax_embag._layers.specs import TableSpec
 from jax_embag._layers.table_stack import TableStack
@@ -44,6 +45,7 @@ __all__ = [
     "Bags",
     "DenseGradientWarning",
     "HashedKeys",
+    "HostTables",
     "KeyedBags",
     "QuantizedTable",
     "RawIds",

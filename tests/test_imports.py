@@ -13,7 +13,7 @@ import jax_embag
 # A part may import those before it.
 ORDER = [
     *("_base", "_sharding", "_validation", "_formats", "_ffi", "_primitives", "_ops", "_raw"),
-    *("_sparse", "_autodiff", "optim", "_layers", "_checkpoints", "linen", "nnx"),
+    *("_sparse", "_autodiff", "optim", "_host", "_layers", "_checkpoints", "linen", "nnx"),
     "_selfcheck",
 ]
 ROOT = Path(jax_embag.__file__).parent

@@ -1,0 +1,1 @@
+"""`HostTables`: training tables that stay in host memory or in files."""
