@@ -1,6 +1,7 @@
 import gc
 import importlib.metadata
 import os
+import tempfile
 
 # Compiling thousands of tiny programs is most of the suite's time, and these flags halve it.
 # They do not affect the kernels. Tests that inspect a compiled program get XLA's usual fusions, and
@@ -15,6 +16,8 @@ os.environ.setdefault(
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Where the Makefile names a compilation cache, it must take the tiny programs too.
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+os.environ["KERAS_BACKEND"] = "jax"
+os.environ.setdefault("KERAS_HOME", os.path.join(tempfile.gettempdir(), "jax_embag_keras"))
 # On a GPU, float32 products would otherwise round their operands to fewer bits.
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 

@@ -16,6 +16,7 @@ def test_the_readme(tmp_path):
 
 
 PAGES = sorted(path.name for path in ROOT.glob("docs/*.md") if code_of(path))
+PAGES.remove("keras.md")  # tests/loops/test_keras.py runs it.
 
 
 @pytest.mark.parametrize("page", PAGES)

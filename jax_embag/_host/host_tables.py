@@ -8,7 +8,6 @@ still has those steps' results, and copies their rows over the stale ones.
 import atexit
 import collections
 import dataclasses
-import functools
 import itertools
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -54,7 +53,7 @@ class _Stream:
 
     recent: collections.deque[_Working]
     given: Rows | None = None
-    has_trained: bool = False
+    has_unsaved_steps: bool = False
 
 
 class HostTables:
@@ -164,7 +163,8 @@ class HostTables:
         self._raise_failure()
         self._last_write = self._thread.submit(self._write, working, self._last_write)
         self._puts += 1
-        stream.given, stream.has_trained = None, True
+        _UNSAVED.add(self)
+        stream.given, stream.has_unsaved_steps = None, True
         for each in self._streams:
             each.recent.append(working)
 
@@ -184,7 +184,6 @@ class HostTables:
         requests = self._requests(batches)
         pending: collections.deque[_Request] = collections.deque()
         self._streams.append(stream)
-        save = atexit.register(functools.partial(self._save))  # if the stream is never closed
         try:
             while True:
                 pending.extend(itertools.islice(requests, ahead + 1 - len(pending)))
@@ -196,9 +195,8 @@ class HostTables:
                 stream.given = None
         finally:
             self._streams.remove(stream)
-            if stream.has_trained:
+            if stream.has_unsaved_steps:
                 self._save()
-            atexit.unregister(save)
         self._raise_failure()
 
     def _requests(self, batches: Iterator[Any]) -> Iterator[_Request]:
@@ -256,6 +254,9 @@ class HostTables:
     def _save(self) -> None:
         self._wait()
         self._store.save()
+        for stream in self._streams:
+            stream.has_unsaved_steps = False
+        _UNSAVED.discard(self)
 
     def _raise_failure(self) -> None:
         """Raises the error of a step that could not be written, and forgets the steps after it."""
@@ -269,6 +270,16 @@ class HostTables:
                 stream.recent.clear()
             error.add_note(f"HostTables holds the {self._store.steps} steps before this one.")
             raise error
+
+
+_UNSAVED: set[HostTables] = set()
+
+
+@atexit.register
+def _save_all() -> None:
+    """Saves the steps of streams that were never closed."""
+    for host in [*_UNSAVED]:
+        host._save()
 
 
 @jax.jit(donate_argnums=0, static_argnums=3)

@@ -73,9 +73,7 @@ def test_a_rate_of_zero_changes_nothing_and_no_divisor_is_zero(sparse, path):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_it_is_kerass(sparse, rng, monkeypatch, tmp_path):
-    monkeypatch.setenv("KERAS_BACKEND", "jax")
-    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+def test_it_is_kerass(sparse, rng):
     keras = pytest.importorskip("keras")
     theirs = keras.optimizers.Ftrl(
         0.1,
