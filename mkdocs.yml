@@ -25,7 +25,7 @@ plugins:
       handlers:
         python:
           options:
-            filters: ["!^_", "^__call__$", "!^checked$"]
+            filters: ["!^_", "^__(call|getitem)__$", "!^checked$"]
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true
@@ -47,6 +47,8 @@ nav:
       - raw-ids.md
       - serving.md
       - sharding.md
+      - host-tables.md
+      - keras.md
       - recipes.md
       - slow-steps.md
   - Reference:
@@ -70,6 +72,7 @@ nav:
       - examples/movielens.md
       - examples/online.md
       - examples/memory_layer.md
+      - examples/language_model.md
       - examples/search.md
       - examples/dlrm.md
   - Internals: [architecture.md, cuda.md, testing.md]

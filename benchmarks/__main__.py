@@ -15,6 +15,8 @@ from benchmarks import (
     bags,
     dots,
     frames,
+    host,
+    in_keras,
     kernels,
     lookups,
     loops,
@@ -34,7 +36,7 @@ from benchmarks.timing import Effort
 _SUITES = (
     *("main", "widths", "shapes", "models", "scaling", "loops", "memory"),
     *("lookups", "skew", "multi", "multiply"),
-    *("packing", "frames", "vocabulary", "dots", "quantized", "quantizing"),
+    *("packing", "frames", "vocabulary", "dots", "quantized", "quantizing", "host", "keras"),
 )
 _GPU_SUITES = ("large", "large-models", "kernels")
 
@@ -109,6 +111,8 @@ def main() -> None:
         "packing": packing.run,
         "frames": frames.run,
         "vocabulary": vocabulary.run,
+        "host": host.run,
+        "keras": in_keras.run,
         "dots": dots.run,
         "quantized": quantized.run_lookups,
         "quantizing": quantized.run_quantizing,

@@ -119,7 +119,8 @@ def plan(out: Path, wheels: Sequence[Path], rehearse: bool) -> dict[str, Stage]:
         *("--ignore", "tests/cuda/test_option.py", "--ignore", "tests/formats/test_truncation.py"),
     ]
     benchmark: Command = [
-        *(*python, "benchmarks", "--quick", "--suite", "large", "large-models", "kernels"),
+        *(*python, "benchmarks", "--quick", "--suite", "large", "large-models", "host"),
+        "kernels",
         *("--task", "forward", "dense", "rowwise", "--out", str(out)),
         *(("--match", "bfloat16") if rehearse else ()),  # A CPU takes minutes for each workload.
     ]
