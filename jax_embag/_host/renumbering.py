@@ -53,10 +53,20 @@ def _of_table(features: Any, height: int) -> tuple[PyTree, HostArray]:
     """Renumbers one table's ids, which may be a dict by feature."""
     given, tree = compat.flatten(features, lambda x: not isinstance(x, dict | KeyedBags))
     arrays = [_used_ids(x, height) for x in given]
-    rows, numbers = np.unique(np.concatenate([[-1], *(x.ravel() for x in arrays)]), False, True)
-    parts = np.split(numbers.astype(np.int32) - 1, np.cumsum([1, *(x.size for x in arrays)]))[1:]
+    rows, numbers = _unique(np.concatenate([[-1], *(x.ravel() for x in arrays)]))
+    parts = np.split(numbers - 1, np.cumsum([1, *(x.size for x in arrays)]))[1:]
     new = (part.reshape(x.shape) for part, x in zip(parts, arrays, strict=False))
     return tree.unflatten(map(_with_ids, given, new)), rows[1:]
+
+
+def _unique(ids: HostArray) -> tuple[HostArray, HostArray]:
+    """`np.unique` with its inverse, in half the time: it sorts each id and its place as one key."""
+    bits = len(ids).bit_length()
+    keys = np.sort(ids << bits | np.arange(len(ids)))
+    rising, numbers = keys >> bits, np.empty(len(ids), np.int32)
+    is_first = np.concatenate([[True], rising[1:] != rising[:-1]])
+    numbers[keys & (2**bits - 1)] = is_first.cumsum(dtype=np.int32) - 1
+    return rising.compress(is_first), numbers
 
 
 def _used_ids(feature: Any, height: int) -> HostArray:

@@ -7,6 +7,7 @@ copy a whole table that is not aligned as XLA's are.
 import mmap
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from jax_embag._host.state_layout import Optimizer, Tables
 
 Rows = Mapping[str, HostArray]
 _SAMPLE_ROWS = 64  # A directory knows its tables by about this many of their rows.
+# Rows that are on disk arrive five times as fast when this many threads wait for them.
+_READERS, _ROWS_FOR_A_READER = 8, 1024
 
 
 class RowStore:
@@ -34,6 +37,7 @@ class RowStore:
         self._files = None if directory is None else Directory(directory, tables, self.leaves)
         self.steps, self._samples = (0, {}) if self._files is None else self._files.progress
         self._is_saved, self._is_torn = True, False
+        self._readers = ThreadPoolExecutor(_READERS - 1, "jax_embag_host_reader")
         of_state, files = self.leaves[len(tables) :], self._files
         state = [
             files.array(i, leaf) if files else np.zeros(leaf.shape, leaf.dtype)
@@ -49,16 +53,26 @@ class RowStore:
 
     def read(self, rows: Rows, lengths: Mapping[str, int]) -> list[HostArray]:
         """Copies these rows into arrays of these lengths, and the shared leaves whole."""
-        copies = []
+        copies, jobs = [], []
         for i, (leaf, array) in enumerate(zip(self.leaves, self.arrays, strict=True)):
             if leaf.table is None:
                 copies.append(array.copy())
                 continue
             own = rows[leaf.table]
             copies.append(copy := np.empty((lengths[leaf.table], *leaf.shape[1:]), leaf.dtype))
-            array.take(own, 0, copy[: len(own)], "clip")  # To check the rows, it would buffer them.
+            jobs.append((array, own, copy))
             # Spare rows are zeros, with a real row's state, so that a dense step stays finite.
             copy[len(own) :] = 0 if i < len(rows) else array[0]
+        parts = min(_READERS, 1 + sum(map(len, rows.values())) // _ROWS_FOR_A_READER)
+
+        def read_part(part: int) -> None:
+            for array, own, copy in jobs:
+                span = slice(len(own) * part // parts, len(own) * (part + 1) // parts)
+                array.take(own[span], 0, copy[span], "clip")  # To check rows, it would buffer them.
+
+        others = self._readers.map(read_part, range(1, parts))
+        read_part(0)
+        list(others)
         return copies
 
     def write(self, rows: Rows, values: Sequence[HostArray]) -> None:
