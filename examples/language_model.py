@@ -3,10 +3,10 @@
     python examples/language_model.py
     python examples/language_model.py --text book.txt --cpu-devices 4
 
-The model predicts the next byte. Each layer hashes the last 2, 3 and 4 bytes to rows of two tables,
-and adds those rows to its input. The layers run inside `scan` and `remat`, and the tables are split
-by columns over a mesh. It is plain JAX apart from the hash, and the two runs differ only in the two
-lines of `main` that choose the optimizer and the gradient.
+The model predicts the next byte. Each layer hashes the last 2, 3 and 4 bytes to rows of a table,
+and adds those rows to its input. The layers run inside `scan` and `remat`, and the table is split
+by columns over a mesh. It is plain JAX apart from the hash, and the two runs differ only in the
+optimizer and the gradient that `main` passes.
 
 By default the text is the language reference that comes with Python.
 """
@@ -30,6 +30,7 @@ import jax_embag as je
 LAYERS, WIDTH, HIDDEN, ORDERS = 2, 32, 128, (2, 3, 4)
 BATCH, LENGTH, RATE = 16, 64, 0.01
 BY_COLUMNS, BY_SAMPLES = P(None, "devices"), P("devices")
+LABELS = {"ngrams": "table", "bytes": "rest", "layers": "rest", "head": "rest"}
 
 Params = dict[str, Any]
 
@@ -38,7 +39,7 @@ def initial_params(rows: int) -> Params:
     keys = iter(jax.random.split(jax.random.key(0), 4))
 
     def normal(*shape: int) -> jax.Array:
-        return jax.random.normal(next(keys), shape) / shape[-2] ** 0.5
+        return jax.random.normal(next(keys), shape) / jnp.sqrt(shape[-2])
 
     return {
         "bytes": normal(256, WIDTH),
@@ -73,7 +74,7 @@ def loss_fn(params: Params, text: jax.Array) -> jax.Array:
 def train(
     name: str, tx: Any, value_and_grad: Callable[..., Any], text: bytes, rows: int, steps: int
 ) -> float:
-    """Prints the loss on every tenth piece of the text, which is held out. Returns a step's time."""
+    """Prints the loss on a held-out tenth of the text, and returns the time of a step."""
 
     @jax.jit(donate_argnums=(0, 1))
     def step(params: Params, state: Any, batch: jax.Array) -> tuple[Params, Any]:
@@ -110,11 +111,14 @@ def main() -> None:
         f"{len(text)} bytes of text, {given.rows} x {WIDTH} n-grams, {jax.device_count()} devices"
     )
     rate, sizes = optax.cosine_decay_schedule(RATE, given.steps), (given.rows, given.steps)
+    # Most n-grams are rare, and a sparse row stops moving between its batches. With momentum, it
+    # would take only a tenth of each step.
+    tx = optax.partition(
+        {"table": je.optim.rowwise_adam(rate, b1=0), "rest": je.optim.adam(rate)}, LABELS
+    )
     with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()), ("devices",))):
         dense = train("dense", optax.adam(rate), jax.value_and_grad, text, *sizes)
-        sparse = train(
-            "sparse", je.optim.rowwise_adam(rate), je.sparse_value_and_grad, text, *sizes
-        )
+        sparse = train("sparse", tx, je.sparse_value_and_grad, text, *sizes)
     print(f"The sparse step takes {sparse / dense:.3f} of the dense one's time.")
 
 

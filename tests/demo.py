@@ -35,7 +35,17 @@ def check_search_example():
     assert all(got > least for got, least in zip(kept, (99, 94, 80), strict=True))
 
 
+def check_language_model():
+    script = ROOT / "examples/language_model.py"
+    command = sys.executable, "-Werror", script, "--rows", "50000", "--steps", "200"
+    output = subprocess.check_output(command, text=True)
+    print(output, flush=True)
+    dense, sparse = map(float, re.findall(r"([\d.]+) bits a byte", output))
+    assert sparse <= dense < 2.1
+
+
 if __name__ == "__main__":
     check_demo(sys.executable, ROOT)
     check_online_example()
     check_search_example()
+    check_language_model()

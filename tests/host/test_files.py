@@ -122,7 +122,7 @@ def test_a_state_that_does_not_belong_is_refused(tmp_path):
         je.HostTables(tables(), TX, max_rows=MAX_ROWS, directory=tmp_path / "state")
     path = tmp_path / "state" / "state_2.npy"
     path.write_bytes(path.read_bytes()[:-4])
-    with pytest.raises(ValueError, match="state_2.npy, which is damaged"):
+    with pytest.raises(ValueError, match=r"state_2\.npy, which is damaged"):
         opened(tmp_path)
 
 

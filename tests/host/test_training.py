@@ -69,6 +69,17 @@ def test_other_types_on_disk(dtype, tmp_path):
         assert_same(got, trained_whole(tx, dtype=dtype))
 
 
+@pytest.mark.parametrize("count", [1500, 20_001])
+def test_a_batch_that_several_threads_read(count):
+    tx, rng = optim.sgd(1.0), np.random.default_rng(0)
+    start, ids = rng.integers(9, size=(30_000, 3)), rng.integers(30_000, size=(3, count))
+    host = je.HostTables({"t": start.astype(np.float32)}, tx, max_rows=count)
+    step = jax.jit(make_step(lambda p, ids, _: p["t"][ids["t"]].sum(), tx))
+    for arguments in host.stream(({"t": x}, None) for x in ids):
+        host.put(*step(*arguments))
+    assert_equal(host.arrays()[0]["t"], start - np.bincount(ids.ravel(), None, 30_000)[:, None])
+
+
 def test_stochastic_rounding_keeps_small_steps():
     tx = optax.chain(optim.sgd(2.0**-11), optim.stochastic_rounding(0))
     host = je.HostTables({"t": np.ones((9, 4096), jnp.bfloat16)}, tx, max_rows=1)

@@ -92,6 +92,25 @@ def test_quantize_tables_gives_a_copy_that_a_checkpoint_holds(tmp_path):
         je.nnx.quantize_tables(model.head)
 
 
+def test_a_checkpoint_whose_embed_kept_its_floats_opens_as_the_changelog_says(tmp_path):
+    """Release 0.2.0 quantized only our layers."""
+    model = nnx.Sequential(Model(), nnx.Embed(7, 4, rngs=nnx.Rngs(1)))
+    stored = {
+        "layers": {
+            0: nnx.state(je.nnx.quantize_tables(model.layers[0])),
+            1: nnx.state(model.layers[1]),
+        }
+    }
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", stored)
+        checkpointer.wait_until_finished()
+        with pytest.raises(ValueError, match="tree structures do not match"):
+            checkpointer.restore(tmp_path / "saved", nnx.state(je.nnx.quantize_tables(model)))
+        model.layers[0] = je.nnx.quantize_tables(model.layers[0])
+        target = jax.eval_shape(lambda: nnx.state(model))
+        assert_trees_close(checkpointer.restore(tmp_path / "saved", target), nnx.state(model))
+
+
 class ScaledEmbed(nnx.Embed):
     def __call__(self, ids):
         return 2 * super().__call__(ids)
