@@ -101,7 +101,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="a file to train on")
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the n-gram table")
     parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--cpu-devices", type=int, default=2, help="if there is no accelerator")
+    parser.add_argument("--cpu-devices", type=int, choices=[1, 2, 4, 8, 16], default=2)
     given = parser.parse_args()
     text = given.text.read_bytes() if given.text else "".join(topics.values()).encode()
     if len(text) < 2 * LENGTH or given.steps < 1:

@@ -57,7 +57,10 @@ def checked_limits(max_rows: Any, heights: Mapping[str, int]) -> dict[str, int]:
 
 def require_writable(tables: Mapping[str, HostArray]) -> None:
     if read_only := [name for name, table in tables.items() if not table.flags.writeable]:
-        raise ValueError(f'The tables {read_only} are read-only. Map a file with the mode "r+".')
+        raise ValueError(
+            f'The tables {read_only} are read-only. Map a file with the mode "r+", or copy an '
+            "array with np.array."
+        )
 
 
 def checked_results(

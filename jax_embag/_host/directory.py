@@ -55,7 +55,10 @@ class Directory:
         mapped = np.lib.format.open_memmap(path, mode, leaf.dtype, leaf.shape)
         return np.asarray(mapped).view(leaf.dtype)
 
-    def start_writing(self) -> None:
+    def start_writing(self, steps: int) -> None:
+        """Marks the state as unfinished. It must still be the one that has this many steps."""
+        if json.loads(self._record.read_text("utf-8"))["steps"] != steps:
+            raise ValueError(f"Another HostTables has trained in {self._path}. Open it again.")
         try:
             self._marker.touch(exist_ok=False)
         except FileExistsError:

@@ -61,7 +61,8 @@ class HostTables:
 
     The reason is that the step sees renumbered ids. For each batch, `stream` gives it a *working
     table* with that batch's rows, and `put` takes the result back. The result is that of training
-    the whole tables on the device, except that stochastic rounding and noise draw other numbers.
+    the whole tables on the device with sparse gradients, except that stochastic rounding and noise
+    draw other numbers.
 
     Args:
         params: `{name: [V, D]}`; NumPy or memory-mapped arrays, which are updated in place.
@@ -130,11 +131,13 @@ class HostTables:
         """Yields `(params, state, ids, rest)` for each batch, with working tables on the device.
 
         The step may donate `params` and `state`. When the loop ends, in any way, every step that
-        was put is in the tables and on disk.
+        was put is in the tables and on disk. A stream that a variable holds outlives a `break`, so
+        then call `arrays()` before you read the tables.
 
         Args:
-            batches: yields `(ids, rest)`. `ids` is a dict by table, of ids of any shape, `Bags`,
-                `KeyedBags`, or dicts of those. Negative ids become -1. `rest` is only passed on.
+            batches: yields `(ids, rest)`. `ids` has every table's ids: of any shape, `Bags`,
+                `KeyedBags`, or dicts of those. Negative ids become -1. `rest` is passed on, with
+                its NumPy arrays copied. Ids in it are not renumbered.
             ahead: how many batches are fetched while the device works. It does not change the
                 result. A loop that stops early has taken that many more from `batches`.
 
@@ -207,7 +210,8 @@ class HostTables:
                     raise TypeError(
                         f"batches must yield pairs (ids, rest), but gave {batch!r:.80}."
                     )
-                yield self._request((batch[0], batch[1]))
+                # The iterator may reuse its dicts and arrays for the next batch.
+                yield self._request(jax.tree.map(_own_copy, (batch[0], batch[1])))
         except Exception as error:
             failed: Future[Any] = Future()
             failed.set_exception(error)
@@ -280,6 +284,10 @@ def _save_all() -> None:
     """Saves the steps of streams that were never closed."""
     for host in [*_UNSAVED]:
         host._save()
+
+
+def _own_copy(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 @jax.jit(donate_argnums=0, static_argnums=3)

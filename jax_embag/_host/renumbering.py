@@ -10,9 +10,9 @@ from jax_embag._base import compat
 from jax_embag._base.types import HostArray, PyTree
 from jax_embag._formats.bags import Bags, checked_offsets
 from jax_embag._formats.keyed_bags import KeyedBags
-from jax_embag._validation import known_values
 from jax_embag._validation.arrays import as_integers
 from jax_embag._validation.error_context import naming
+from jax_embag._validation.python_objects import locate_in
 
 
 class Renumbered(NamedTuple):
@@ -23,12 +23,13 @@ class Renumbered(NamedTuple):
 
 
 def renumber(ids: PyTree, heights: Mapping[str, int], max_rows: Mapping[str, int]) -> Renumbered:
-    if not isinstance(ids, Mapping) or not ids.keys() <= heights.keys():
+    if not isinstance(ids, Mapping) or ids.keys() != heights.keys():
         got = f"the names {list(ids)}" if isinstance(ids, Mapping) else type(ids).__name__
         raise ValueError(
-            f"A batch's ids must be a dict by table, of {list(heights)}, but got {got}."
+            f"A batch's ids must be a dict by table, of {list(heights)}, but got {got}. The step "
+            "gets only the rows that are named, so give [] for a table that it does not read."
         )
-    batch = Renumbered({}, dict.fromkeys(heights, np.zeros(0, np.int64)))
+    batch = Renumbered({}, {})
     for name, features in ids.items():
         with naming(f"the table {name!r}"):
             batch.ids[name], batch.rows[name] = _of_table(features, heights[name])
@@ -76,7 +77,11 @@ def _used_ids(feature: Any, height: int) -> HostArray:
     is_used = ids >= 0
     if is_bags:
         is_used &= np.arange(ids.shape[-1]) < np.asarray(checked_offsets(feature))[..., -1:]
-    known_values.check_in_table(ids * is_used, height)
+    if (past := np.flatnonzero(is_used & (ids >= height))).size:
+        where = locate_in("indices", ids.shape)(past[0])
+        raise IndexError(
+            f"{where} is {ids.flat[past[0]]}, but the table has {height} rows. To pad, use -1."
+        )
     return np.where(is_used, ids.astype(np.int64), -1)
 
 

@@ -34,6 +34,11 @@ class RowStore:
         self, tables: Tables, tx: Optimizer, directory: str | os.PathLike[str] | None
     ) -> None:
         self.leaves, self.tree = state_layout.layout_of(tx, tables)
+        if directory is not None and any(map(_is_private_copy, tables.values())):
+            raise ValueError(
+                'A table is mapped with the mode "c", so its steps would not reach its file, and '
+                'the directory could not resume. Use the mode "r+".'
+            )
         self._files = None if directory is None else Directory(directory, tables, self.leaves)
         self.steps, self._samples = (0, {}) if self._files is None else self._files.progress
         self._is_saved, self._is_torn = True, False
@@ -78,7 +83,7 @@ class RowStore:
     def write(self, rows: Rows, values: Sequence[HostArray]) -> None:
         """Stores what `read` gave for these rows, as a step has changed it."""
         if self._is_saved and self._files:
-            self._files.start_writing()
+            self._files.start_writing(self.steps)
         self._is_saved, self._is_torn = False, True
         for leaf, array, new in zip(self.leaves, self.arrays, values, strict=True):
             if leaf.table is None:
@@ -108,6 +113,11 @@ def _whole_rows(array: HostArray) -> HostArray:
     """A view with one element for each row, which NumPy writes in half the time of a row."""
     flat = array.reshape(len(array), -1)
     return flat.view(f"V{flat[0].nbytes}")[:, 0]
+
+
+def _is_private_copy(array: Any) -> bool:
+    is_view = isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray)
+    return _is_private_copy(array.base) if is_view else getattr(array, "mode", None) == "c"
 
 
 def _mapping_of(array: Any) -> mmap.mmap | None:

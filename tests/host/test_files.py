@@ -54,6 +54,30 @@ def test_a_loop_that_stops_keeps_every_step(stop, ahead, tmp_path):
     assert_resumes(tmp_path, 3)
 
 
+def test_a_stream_that_a_variable_holds_is_saved_by_arrays(tmp_path):
+    host = opened(tmp_path)
+    stream = host.stream(batches())
+    host.put(*stepper(TX)(*next(stream)))
+    host.arrays()
+    assert_resumes(tmp_path, 1)
+
+
+def test_a_directory_that_another_has_trained_must_be_opened_again(tmp_path):
+    first, second = opened(tmp_path), opened(tmp_path)
+    train(first, TX, batches(3))
+    with pytest.raises(ValueError, match="Open it again"):
+        train(second, TX, batches(3))
+    assert_resumes(tmp_path, 3)
+
+
+@pytest.mark.parametrize("view", [lambda x: x, np.asarray, lambda x: np.asarray(x[1:])])
+def test_a_file_that_would_not_get_the_steps_is_refused(view, tmp_path):
+    np.save(tmp_path / "item.npy", tables()["item"])
+    table = view(np.load(tmp_path / "item.npy", mmap_mode="c"))
+    with pytest.raises(ValueError, match="would not reach its file"):
+        je.HostTables({"item": table}, TX, max_rows=4, directory=tmp_path)
+
+
 STOPPING = """
 import os, pathlib, sys
 from tests.host.test_files import TX, batches, opened, stepper

@@ -156,8 +156,8 @@ def test_every_form_of_ids_reads_its_own_rows():
         "jax": jnp.array([[50]], "uint8"),
     }
     host = je.HostTables({"t": table, "unused": np.ones(3, "f4")}, ADAM, max_rows=5)
-    ((params, _, ids, rest),) = host.stream([({"t": features}, lists)])
-    assert rest is lists
+    ((params, _, ids, rest),) = host.stream([({"t": features, "unused": []}, lists)])
+    assert rest == lists
     assert ids["t"]["list"].tolist() == [[2, -1], [-1, 1]]
     assert not params["t"][-1].any()
     features["list"] = [[7, -1], [-1, 4]]
@@ -170,17 +170,33 @@ def test_every_form_of_ids_reads_its_own_rows():
         assert_equal(*pooled)
 
 
+def test_batches_may_reuse_their_dicts_and_arrays():
+    def reusing():
+        ids, target = {"item": np.zeros((3, 4), int)}, np.zeros((), "f4")
+        for given, number in batches():
+            ids["item"][...], ids["bias"], target[...] = given["item"], given["bias"], number
+            yield ids, target
+
+    host = je.HostTables(tables(), ADAM, max_rows=MAX_ROWS)
+    assert_same(train(host, ADAM, reusing(), ahead=3), trained_whole(ADAM))
+
+
+def of_items(ids):
+    return {"item": ids, "bias": []}, 0
+
+
 @pytest.mark.parametrize("ahead", [0, 2])
 @pytest.mark.parametrize(
     ("bad", "error", "message"),
     [
-        (({"item": [[0, 40]]}, 0), IndexError, r"'item': indices\[0, 1\] is 40, but .* 40 rows"),
-        (({"item": np.array([2**63], "u8")}, 0), IndexError, "is 9223372036854775808"),
-        (({"item": range(13)}, 0), ValueError, "'item': .* 13 distinct ids, but max_rows is 12"),
-        (({"item": je.Bags([1], [0, 2])}, 0), ValueError, "only 1 ids"),
-        (({"item": [0.5]}, 0), TypeError, "must hold integers"),
-        (({"item": je.pack_bags([["a"]], raw=True)}, 0), TypeError, "Map them to rows first"),
+        (of_items([[0, 40]]), IndexError, r"'item': indices\[0, 1\] is 40, but .* 40 rows"),
+        (of_items(np.array([2**63], "u8")), IndexError, "is 9223372036854775808"),
+        (of_items(range(13)), ValueError, "'item': .* 13 distinct ids, but max_rows is 12"),
+        (of_items(je.Bags([1], [0, 2])), ValueError, "only 1 ids"),
+        (of_items([0.5]), TypeError, "must hold integers"),
+        (of_items(je.pack_bags([["a"]], raw=True)), TypeError, "Map them to rows first"),
         (({"items": [1]}, 0), ValueError, r"dict by table.* the names \['items'\]"),
+        (({"bias": [1]}, 0), ValueError, "a table that it does not read"),
         ({"item": [1], "bias": [1]}, TypeError, "must yield pairs"),
     ],
 )

@@ -89,3 +89,22 @@ def test_what_the_page_says_of_regularizers_and_loss_scaling(page):
     scaling = page.keras.optimizers.LossScaleOptimizer(page.Optax(je.optim.adam, 0.1))
     with pytest.raises(AttributeError, match="step"):
         fit(built(page, page.SparseModel, scaling))
+
+
+def test_a_sequential_model_trains_and_needs_a_new_optimizer_once_a_layer_is_frozen(page):
+    keras, layers = page.keras, page.keras.layers
+    table = layers.Embedding(40, 4, embeddings_constraint="non_neg")
+    plain = keras.Sequential(
+        [keras.Input((5,), dtype="int32"), table, layers.Flatten(), layers.Dense(1)]
+    )
+    model, optimizer = (
+        page.SparseModel(plain.inputs[0], plain.outputs[0]),
+        page.Optax(je.optim.sgd, 0.1),
+    )
+    model.compile(optimizer, loss="mse")
+    first, last = fit(model, epochs=2)["loss"]
+    assert last < first
+    table.trainable = False
+    model.compile(optimizer, loss="mse")
+    with pytest.raises(ValueError, match="shorter"):
+        fit(model)
