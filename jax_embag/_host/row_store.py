@@ -6,7 +6,7 @@ copy a whole table that is not aligned as XLA's are.
 
 import mmap
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -34,7 +34,8 @@ class RowStore:
         self, tables: Tables, tx: Optimizer, directory: str | os.PathLike[str] | None
     ) -> None:
         self.leaves, self.tree = state_layout.layout_of(tx, tables)
-        if directory is not None and any(map(_is_private_copy, tables.values())):
+        modes = [x.mode for x in _owners(tables.values()) if isinstance(x, np.memmap)]
+        if directory is not None and "c" in modes:
             raise ValueError(
                 'A table is mapped with the mode "c", so its steps would not reach its file, and '
                 'the directory could not resume. Use the mode "r+".'
@@ -49,7 +50,7 @@ class RowStore:
             for i, leaf in enumerate(of_state)
         ]
         self.arrays = [*(tables[name] for name in sorted(tables)), *state]
-        self._mappings = [x for x in map(_mapping_of, self.arrays) if x is not None]
+        self._mappings = [x for x in _owners(self.arrays) if isinstance(x, mmap.mmap)]
         if files is None or files.is_new:
             state_layout.initialize(tx, tables, [*zip(of_state, state, strict=True)])
             self._flush()
@@ -115,12 +116,9 @@ def _whole_rows(array: HostArray) -> HostArray:
     return flat.view(f"V{flat[0].nbytes}")[:, 0]
 
 
-def _is_private_copy(array: Any) -> bool:
-    is_view = isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray)
-    return _is_private_copy(array.base) if is_view else getattr(array, "mode", None) == "c"
-
-
-def _mapping_of(array: Any) -> mmap.mmap | None:
-    while isinstance(array, np.ndarray | memoryview):
-        array = array.base if isinstance(array, np.ndarray) else array.obj
-    return array if isinstance(array, mmap.mmap) else None
+def _owners(arrays: Iterable[Any]) -> Iterator[Any]:
+    """The arrays, and everything whose memory they view."""
+    for array in arrays:
+        yield array
+        if isinstance(array, np.ndarray | memoryview):
+            yield from _owners([array.base if isinstance(array, np.ndarray) else array.obj])
