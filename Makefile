@@ -30,9 +30,9 @@ test: $(TESTING)
 quick: $(TESTING)
 	$(PYTEST) --sample $(SLOW_TESTS:%=--ignore tests/%) $(ARGS)
 
-# Installs into clean environments outside the checkout, and runs the README's example there.
+# Installs into clean environments outside the checkout, with each extra, and runs a job there.
 test-install: $(VENV)/with-test
-	for route in sdist wheel git; do $(BIN)/python -m tests.install $$route || exit; done
+	for route in "sdist --extras" wheel git; do $(BIN)/python -m tests.install $$route || exit; done
 
 # Installs a wheel as a user does, with the newest releases that NEWEST_PYTHON gets, and tests it.
 test-newest: $(VENV)/with-test

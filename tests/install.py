@@ -1,12 +1,13 @@
-"""Installs the project by one route into a clean environment, and checks it there."""
+"""Installs the project by one route into clean environments, and checks it there."""
 
 import argparse
 import subprocess
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
-from tests.pages import README, README_OUTPUT, ROOT
+from tests.pages import README, README_OUTPUT, ROOT, code_of
 
 INSTALLED = """
 import sys
@@ -15,10 +16,20 @@ from pathlib import Path
 home = Path(je.__file__).parent
 assert home.is_relative_to(sys.prefix), home
 assert (home / "py.typed").exists() and (home / "_cpu.pyi").exists()
-assert "jax_embag_" in step.lower(table, state, bags).as_text(), "the step calls no kernel"
+assert "jax_embag_" in step.lower(table, state, words, labels).as_text(), "the step calls no kernel"
 jax.export.deserialize(jax.export.export(jax.jit(abs))(1.0).serialize())  # as in docs/serving.md
 print(f"Python {sys.version.split()[0]}, jax {jax.__version__}", file=sys.stderr)
 """
+
+EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"][
+    "optional-dependencies"
+]
+# What an extra is for. Every extra also runs the README's example.
+JOBS = {
+    "flax": code_of("docs/layers.md"),
+    "examples": code_of("docs/tutorial.md"),
+    "search": (ROOT / "examples/search.py").read_text("utf-8"),
+}
 
 
 def run(*command, **options):
@@ -27,14 +38,15 @@ def run(*command, **options):
 
 def create_environment(base_python, folder):
     """Returns the new environment's interpreter."""
-    run(base_python, "-m", "venv", folder / "env")
+    run(base_python, "-m", "venv", "--clear", folder / "env")
     return folder / "env/bin/python"
 
 
 def package(route, python, folder):
     """Returns the URL that a user would hand to pip."""
     if route == "git":
-        return f"git+{ROOT.as_uri()}"
+        head = run("git", "rev-parse", "HEAD", cwd=ROOT, stdout=subprocess.PIPE).stdout.strip()
+        return f"git+{ROOT.as_uri()}@{head}"  # pip keeps the wheel that it builds from a commit.
     build = sys.executable, "-m", "build", "--sdist", "--outdir", folder, ROOT
     run(*build, stdout=subprocess.DEVNULL)
     (source,) = folder.glob("*.tar.gz")
@@ -57,8 +69,15 @@ def install_and_check(python, requirement, folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("route", choices=["sdist", "wheel", "git"], help="git takes HEAD")
-    route = parser.parse_args().route
+    parser.add_argument(
+        "--extras", nargs="*", choices=EXTRAS, default=EXTRAS, help="by default, all"
+    )
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary).resolve()
-        python = create_environment(sys.executable, folder)
-        install_and_check(python, package(route, python, folder), folder)
+        url = package(given.route, sys.executable, folder)
+        for extra in "", *given.extras:
+            python = create_environment(sys.executable, folder)
+            install_and_check(python, f"jax_embag[{extra}] @ {url}", folder)
+            if extra in JOBS:
+                run(python, "-c", JOBS[extra], cwd=folder)

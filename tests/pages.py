@@ -10,5 +10,5 @@ def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S))
 
 
-README = code_of("README.md") + "print(*state[0].m.nonzero())"
-README_OUTPUT = "[ 4 17 99]\n"
+README = code_of("README.md")
+README_OUTPUT = "[1 0]\n"

@@ -69,3 +69,22 @@ def test_adam_is_sparse_adam(problem, path):
     assert_close(got, layer.weight.detach().numpy())
     assert_close(state[0].mu, optimizer.state[layer.weight]["exp_avg"].numpy())
     assert_close(state[0].nu, optimizer.state[layer.weight]["exp_avg_sq"].numpy())
+
+
+def test_adagrad_is_pytorchs_once_its_eps_is_squared(rng):
+    """The gradients are from 1e-6 to 1, so the root is at least 10,000 times PyTorch's `eps`."""
+    gradients = (rng.uniform(1, 2, (5, 7, 1)) * np.logspace(-6, 0, 7)[:, None]).astype("f4")
+    table = torch.zeros(7, 1, requires_grad=True)
+    optimizer = torch.optim.Adagrad([table], 0.1)
+    for gradient in gradients:
+        table.grad = torch.tensor(gradient)
+        optimizer.step()
+
+    def trained(eps):
+        tx = je.optim.adagrad(0.1, initial_accumulator_value=0, eps=eps)
+        return train(
+            lambda x, g: (je.embedding(x, np.arange(7)) * g).sum(), tx, jnp.zeros((7, 1)), gradients
+        )[0]
+
+    np.testing.assert_allclose(trained(1e-20), table.detach().numpy(), rtol=2e-4)
+    assert trained(1e-10)[0, 0] / table[0, 0].item() < 0.5
