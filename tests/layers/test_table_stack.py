@@ -166,7 +166,6 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("tx", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_a_converted_checkpoint_trains_on_as_it_would_have(path, rng, tx):
-    """The conversion of the state is the manual's."""
     batches = [draw_features(rng, "mixed") for _ in range(2)]
     step = jax.jit(make_step(loss_of(one_by_one), tx))
     tables = draw_tables(rng)
