@@ -46,7 +46,8 @@ def package(route, python, folder):
     """Returns the URL that a user would hand to pip."""
     if route == "git":
         head = run("git", "rev-parse", "HEAD", cwd=ROOT, stdout=subprocess.PIPE).stdout.strip()
-        return f"git+{ROOT.as_uri()}@{head}"  # pip keeps the wheel that it builds from a commit.
+        # pip 23 refuses a git URL with no host. It keeps the wheel that it builds from a commit.
+        return f"git+{ROOT.as_uri().replace('://', '://localhost', 1)}@{head}"
     build = sys.executable, "-m", "build", "--sdist", "--outdir", folder, ROOT
     run(*build, stdout=subprocess.DEVNULL)
     (source,) = folder.glob("*.tar.gz")
