@@ -4,10 +4,9 @@ import argparse
 import subprocess
 import sys
 import tempfile
-import tomllib
 from pathlib import Path
 
-from tests.pages import README, README_OUTPUT, ROOT, code_of
+from tests.pages import PROJECT, README, README_OUTPUT, ROOT, code_of
 
 INSTALLED = """
 import sys
@@ -21,9 +20,7 @@ jax.export.deserialize(jax.export.export(jax.jit(abs))(1.0).serialize())  # as i
 print(f"Python {sys.version.split()[0]}, jax {jax.__version__}", file=sys.stderr)
 """
 
-EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"][
-    "optional-dependencies"
-]
+EXTRAS = PROJECT["optional-dependencies"]
 # What an extra is for. Every extra also runs the README's example.
 JOBS = {
     "flax": code_of("docs/layers.md"),

@@ -13,12 +13,11 @@ import subprocess
 import sys
 import tempfile
 import time
-import tomllib
 from pathlib import Path
 
 from tests.demo import check_demo
 from tests.install import create_environment, install_and_check, package, run
-from tests.pages import ROOT
+from tests.pages import PROJECT, ROOT
 
 # They switch to the implementations of remat, custom_vjp and custom_jvp that JAX is moving to.
 UPCOMING_FLAGS = ("jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3")
@@ -31,8 +30,7 @@ def announce(stage):
 
 def check_that_jax_is_the_newest(python):
     """Fails if a package, a constraint or the release of Python has held JAX back."""
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    (supported,) = (x for x in project["dependencies"] if x.startswith("jax>"))
+    (supported,) = (x for x in PROJECT["dependencies"] if x.startswith("jax>"))
     upgrade = python, "-m", "pip", "install", "--upgrade", "--no-deps", "--ignore-requires-python"
     report = run(
         *(*upgrade, "--dry-run", "--quiet", "--report", "-", supported),

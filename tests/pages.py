@@ -1,9 +1,11 @@
-"""The code in the README and the manual. It imports nothing that has to be installed."""
+"""The project's metadata and the code in its pages. It imports nothing that must be installed."""
 
 import re
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 
 
 def code_of(page):

@@ -2,12 +2,11 @@
 
 import importlib.metadata
 import re
-import tomllib
 
 import pytest
 
 import jax_embag as je
-from tests.pages import README, README_OUTPUT, code_of
+from tests.pages import PROJECT, README, README_OUTPUT, code_of
 from tests.support import ROOT, output_of
 
 
@@ -40,8 +39,7 @@ def test_the_version_is_the_packages():
 
 
 def test_every_extra_with_flax_has_its_limits():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    extras = project["optional-dependencies"]
+    extras = PROJECT["optional-dependencies"]
     with_flax = [extra for extra in extras.values() if any(x.startswith("flax") for x in extra)]
     assert len(with_flax) > 1
     assert all(set(extras["flax"]) <= set(extra) for extra in with_flax)
